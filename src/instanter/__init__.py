@@ -1,0 +1,1 @@
+"""Instanter: a real-time, small-batch inference engine for physical AI."""

@@ -1,0 +1,1 @@
+"""Finding and reading checkpoint files, whatever model they hold."""

@@ -1,0 +1,1 @@
+"""Triton and library implementations of `instanter.ops`."""

@@ -1,0 +1,1 @@
+"""Blocks and backbones that model families share, written over `instanter.ops` alone."""

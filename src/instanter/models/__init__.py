@@ -1,0 +1,1 @@
+"""Model families: for each, the network, its weight names and its processing."""

@@ -1,0 +1,85 @@
+"""What a policy family gives the runtime: an opened checkpoint, and the processing around its network."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from instanter.robots.letterbox import Letterbox
+from instanter.robots.spec import PolicySpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from instanter.models.flow import FlowModel
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One checked observation, ready for the network but for resizing, which runs on the network's device."""
+
+    frames: tuple[np.ndarray, ...]
+    """uint8 [height, width, 3], in the network's order. They may be strided or read-only views."""
+    tokens: np.ndarray
+    """The prompt's ids, int32, with no padding."""
+    state: np.ndarray
+    """Normalised and zero-padded to the network's state width, float32."""
+    anchor: np.ndarray | None
+    """What relative actions are added to."""
+
+
+class Processor(ABC):
+    """From robot units to the network and back. Uses no torch and keeps no state between calls."""
+
+    spec: PolicySpec
+    letterbox: Letterbox
+    max_tokens: int
+
+    @abstractmethod
+    def encode(self, images: Mapping[str, Any], prompt: str | None, state: Any) -> Observation:
+        """Check and prepare what the user gave to `predict`, or raise `InputError`."""
+
+    @abstractmethod
+    def decode(self, actions: np.ndarray, observation: Observation) -> np.ndarray:
+        """The network's [horizon, action width] to a new float32 [steps, joints] in robot units."""
+
+
+class Pipeline(ABC):
+    """A checkpoint, opened and checked, whose weights are not yet read.
+
+    `load_model` builds one as `Class(folder, **options)`. The constructor's keyword-only parameters are the options
+    that the model takes; any other is refused.
+    """
+
+    config: str
+    """The model's name in the registry."""
+    processor: Processor
+    steps: int
+    """Denoising steps."""
+    notices: tuple[str, ...] = ()
+    """Conventions that the files cannot reveal, and so were assumed. Each is logged once, at load."""
+
+    @abstractmethod
+    def __init__(self, checkpoint: Path) -> None: ...
+
+    @classmethod
+    def recognises(cls, checkpoint: Path) -> bool:
+        """Whether the folder holds this model. Asked when `load_model` is given no `config`."""
+        return False
+
+    @abstractmethod
+    def build(self) -> FlowModel[Any]:
+        """The network with uninitialised parameters. Called under the meta device."""
+
+    @abstractmethod
+    def weights(self, device: str) -> Iterator[tuple[str, Tensor]]:
+        """Each parameter once, by its name in the network, in any float type, on the CPU or on `device`."""
+
+    def describe(self) -> dict[str, Any]:
+        """What `instanter inspect` shows, as JSON types."""
+        return {}

@@ -1,0 +1,20 @@
+"""The leaves of every model. Each `forward` is the op's meaning in plain PyTorch, and the oracle for its kernels."""
+
+from instanter.ops.attend import Attend, Context
+from instanter.ops.project import Modulation, Norm, Project
+from instanter.ops.rotary import RotatedHeads, Rotation, rotation_at
+from instanter.ops.stream import Deferred, Stream, settle
+
+__all__ = [
+    "Attend",
+    "Context",
+    "Deferred",
+    "Modulation",
+    "Norm",
+    "Project",
+    "RotatedHeads",
+    "Rotation",
+    "Stream",
+    "rotation_at",
+    "settle",
+]

@@ -1,0 +1,100 @@
+"""`Project`: a matrix product with what can be fused before and after it."""
+
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from instanter.ops.rotary import RotatedHeads, Rotation, rotate
+from instanter.ops.stream import Stream, settle
+
+Activation = Literal["gelu_tanh", "silu"]
+
+
+class Modulation(NamedTuple):
+    """Turns a normed row into `row * (1 + scale) + shift`. Each is float32 [batch or 1, 1, width]."""
+
+    scale: Tensor
+    shift: Tensor
+
+
+class Norm(nn.Module):
+    """A `Project`'s prologue, computed in float32.
+
+    `layer` is LayerNorm with weight and bias. `gemma` is RMSNorm times (1 + weight). `unit` is RMSNorm alone.
+    """
+
+    def __init__(self, kind: Literal["layer", "gemma", "unit"], width: int, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.kind, self.eps = kind, eps
+        self.weight = None if kind == "unit" else nn.Parameter(torch.empty(width))
+        self.bias = nn.Parameter(torch.empty(width)) if kind == "layer" else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.float()
+        if self.kind == "layer":
+            x = x - x.mean(-1, keepdim=True)
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
+        if self.weight is not None:
+            x = x * (1 + self.weight.float() if self.kind == "gemma" else self.weight)
+        return x if self.bias is None else x + self.bias
+
+
+class Project(nn.Module):
+    """norm, modulation, matrix product, bias, then one of: activation, rotation, gated residual addition.
+
+    A `gated` projection stacks gate rows on value rows in `weight`, and gives `activation(gate) * value`.
+    Parameters start uninitialised.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool = False,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        gated: bool = False,
+        rotated: RotatedHeads | None = None,
+    ) -> None:
+        super().__init__()
+        if (gated and activation is None) or (rotated and activation):
+            raise ValueError("a gated projection needs an activation, and a rotated one takes none")
+        self.inputs, self.outputs = inputs, outputs
+        self.norm, self.activation, self.gated, self.rotated = norm, activation, gated, rotated
+        rows = 2 * outputs if gated else outputs
+        self.weight = nn.Parameter(torch.empty(rows, inputs))
+        self.bias = nn.Parameter(torch.empty(rows)) if bias else None
+
+    def forward(
+        self,
+        x: Stream,
+        *,
+        modulation: Modulation | None = None,
+        rotation: Rotation | None = None,
+        residual: Stream | None = None,
+        gate: Tensor | None = None,
+    ) -> Stream:
+        """[batch, tokens, inputs] to [batch, tokens, outputs]. `gate` is shaped like a modulation's scale."""
+        x = settle(x)
+        if self.norm is not None:
+            x = self.norm(x)
+        if modulation is not None:
+            x = x * (1 + modulation.scale) + modulation.shift
+        y = F.linear(x.to(self.weight.dtype), self.weight, self.bias)
+        if self.gated:
+            y, value = y.chunk(2, -1)
+            return self._activate(y) * value
+        if self.activation is not None:
+            return self._activate(y)
+        if self.rotated is not None:
+            assert rotation is not None
+            return rotate(y, self.rotated, rotation)
+        if residual is None:
+            return y
+        return settle(residual) + (y if gate is None else y * gate.to(y.dtype))
+
+    def _activate(self, y: Tensor) -> Tensor:
+        return F.silu(y) if self.activation == "silu" else F.gelu(y, approximate="tanh")

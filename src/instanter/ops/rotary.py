@@ -1,0 +1,36 @@
+"""Rotary position embedding, pairing the first half of each head with the second."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class RotatedHeads(NamedTuple):
+    """The leading `count` heads of a projection's output, each `size` wide, are rotated."""
+
+    count: int
+    size: int
+
+
+class Rotation(NamedTuple):
+    """Cosines and sines, each float32 [batch, tokens, head size / 2]."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+def rotation_at(positions: Tensor, head_size: int, base: float) -> Rotation:
+    """The rotation for integer `positions` [batch, tokens]."""
+    exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device=positions.device) / head_size
+    angles = positions[..., None] / base**exponents
+    return Rotation(angles.cos(), angles.sin())
+
+
+def rotate(y: Tensor, heads: RotatedHeads, rotation: Rotation) -> Tensor:
+    """`y` [batch, tokens, width] with its leading heads rotated."""
+    width = heads.count * heads.size
+    first, second = y[..., :width].unflatten(-1, (heads.count, heads.size)).float().chunk(2, -1)
+    cos, sin = rotation.cos[:, :, None], rotation.sin[:, :, None]
+    turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    return torch.cat([turned.flatten(-2).to(y.dtype), y[..., width:]], -1)

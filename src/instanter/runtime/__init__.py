@@ -1,0 +1,1 @@
+"""Running models: binding kernels, capturing graphs, sampling."""
