@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+
+.PHONY: demo test lint format
+
+demo: $(VENV)/.installed
+ifeq ($(GPU),)
+	@echo "No NVIDIA GPU: timing a reduced Pi0.5 with generated weights on the CPU."
+	$(BIN)/instanter bench --hardware cpu
+else
+	@echo "Timing a full-size Pi0.5 with generated weights on the GPU."
+	$(BIN)/instanter bench
+endif
+
+# Tests on a GPU run one at a time, since they measure its time and memory.
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(if $(GPU),,--numprocesses auto --maxprocesses 4) $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-dev
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+# With a GPU, torch brings the Triton that it was built for. Without one, both are pinned to the pair that CI
+# tests, in two steps because a build of torch that does bring its own Triton must keep it.
+$(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+ifeq ($(GPU),)
+	$(PIP) install --quiet torch==2.13.0
+	$(PIP) show --quiet triton 2>/dev/null || $(PIP) install --quiet "triton==3.6.0; sys_platform == 'linux'"
+endif
+	$(PIP) install --quiet --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(PIP) install --quiet --editable '.[dev]'
+	@touch $@
