@@ -1,1 +1,24 @@
-"""Instanter: a real-time, small-batch inference engine for physical AI."""
+"""Instanter: a real-time, small-batch inference engine for physical AI. Importing it imports no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from instanter.errors import CheckpointError, HardwareError, InputError, InstanterError
+
+if TYPE_CHECKING:
+    from instanter.robots.spec import PolicySpec
+    from instanter.runtime.loading import load_model
+    from instanter.runtime.policy import Policy
+
+__version__ = "0.1.0"
+__all__ = ["CheckpointError", "HardwareError", "InputError", "InstanterError", "Policy", "PolicySpec", "load_model"]
+
+_HOMES = {"load_model": "runtime.loading", "Policy": "runtime.policy", "PolicySpec": "robots.spec"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"instanter.{_HOMES[name]}"), name)
+    if name in ("hardware", "registry"):
+        return import_module(f"instanter.{name}")
+    raise AttributeError(f"module 'instanter' has no attribute {name!r}")

@@ -1,0 +1,50 @@
+"""Compiling kernels for a GPU that need not be present. It replaces Triton's driver, so give it its own process."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from instanter.hardware import GPUS
+from instanter.kernels.implementation import Implementation, Tiling
+from instanter.kernels.sites import Site
+from instanter.kernels.target import Target
+from instanter.ops import settle
+
+
+@dataclass
+class _AbsentDriver:
+    capability: int
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self) -> int:
+        return self.capability  # Triton keeps its compiled kernels by device.
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+@dataclass
+class CompilingTarget(Target):
+    """Compiles what it is asked to launch, which also fills Triton's disk cache. Tensors may be on the meta device."""
+
+    compiled: list[Any] = field(default_factory=list)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        major, minor = min(GPUS[self.arch].capabilities)
+        driver.set_active(_AbsentDriver(10 * major + minor))
+        self.compiled.append(
+            kernel.warmup(*args, grid=grid, CHAINED=self.chained, launch_pdl=self.chained, **constants)
+        )
+
+
+def shared_memory_needed(arch: str, site: Site, implementation: Implementation[Any], tiling: Tiling) -> int:
+    """Compile the site's kernels in bf16, and give the most shared memory that any of them uses."""
+    target = CompilingTarget(**vars(Target.of(arch)))
+    op, args, keywords = site.example("meta", torch.bfloat16)
+    settle(implementation.run(target, tiling, op, *args, **keywords))
+    return max((kernel.metadata.shared for kernel in target.compiled), default=0)

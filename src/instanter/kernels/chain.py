@@ -1,0 +1,30 @@
+"""Device-side helpers for programmatic dependent launch, where a kernel starts before the one it follows has ended.
+
+Until `await_inputs`, a kernel may read only weights, and write nothing. Prefetching anything is safe: L2 is coherent.
+Without `CHAINED` (before Hopper, and in the interpreter) the launch is an ordinary one and these do nothing.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def admit_next(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, CHAINED: tl.constexpr) -> None:
+    """Start moving the 128-byte line of each pointer into L2."""
+    if CHAINED:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1
+        )

@@ -1,0 +1,160 @@
+"""A site is one call of an op, reduced to what decides its kernel: options and shapes."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from instanter.ops import Attend, Context, Modulation, Norm, Project, RotatedHeads, Rotation, Stream, rotation_at
+from instanter.ops.project import Activation
+
+Example = tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]
+"""An op with random weights, and random arguments for it."""
+
+
+def size_class(count: int) -> int:
+    """Counts in one class share a tuning entry: 16, 32, 64, 128, then the multiples of 128."""
+    return max(16, 1 << (count - 1).bit_length()) if count <= 128 else -(-count // 128) * 128
+
+
+@dataclass(frozen=True)
+class ProjectSite:
+    rows: int
+    inputs: int
+    outputs: int
+    bias: bool = False
+    norm: Literal["layer", "gemma", "unit"] | None = None
+    modulated: bool = False
+    activation: Activation | None = None
+    gated: bool = False
+    rotated: RotatedHeads | None = None
+    residual: bool = False
+    gate: bool = False
+    per_sample: bool = False
+    """Whether the modulation or the gate differs within the batch."""
+
+    @classmethod
+    def of(
+        cls,
+        op: Project,
+        x: Stream,
+        *,
+        modulation: Modulation | None = None,
+        rotation: Rotation | None = None,
+        residual: Stream | None = None,
+        gate: Tensor | None = None,
+    ) -> "ProjectSite":
+        vectors = [*(modulation or ()), *(() if gate is None else (gate,))]
+        return cls(
+            rows=prod(x.shape[:-1]),
+            inputs=op.inputs,
+            outputs=op.outputs,
+            bias=op.bias is not None,
+            norm=None if op.norm is None else op.norm.kind,
+            modulated=modulation is not None,
+            activation=op.activation,
+            gated=op.gated,
+            rotated=op.rotated,
+            residual=residual is not None,
+            gate=gate is not None,
+            per_sample=any(vector.numel() != vector.shape[-1] for vector in vectors),
+        )
+
+    @property
+    def weight_rows(self) -> int:
+        return 2 * self.outputs if self.gated else self.outputs
+
+    @property
+    def key(self) -> str:
+        """The site's name in tuning tables."""
+        epilogue = "gated" if self.gated else "rotated" if self.rotated else "residual" if self.residual else "plain"
+        return f"project {size_class(self.rows)}x{self.inputs}x{self.outputs} {epilogue}"
+
+    def __str__(self) -> str:
+        return f"{self.rows} x {self.inputs} -> {self.outputs}"
+
+    def example(self, device: str, dtype: torch.dtype) -> Example:
+        with torch.device(device), torch.no_grad():
+            norm = None if self.norm is None else Norm(self.norm, self.inputs)
+            options: dict[str, Any] = {name: getattr(self, name) for name in ("bias", "activation", "gated", "rotated")}
+            op = Project(self.inputs, self.outputs, norm=norm, **options).requires_grad_(False)
+            for parameter in op.parameters():
+                parameter.normal_(std=self.inputs**-0.5 if parameter.ndim == 2 else 0.5)
+            keywords: dict[str, Any] = {}
+            if self.modulated:
+                keywords["modulation"] = Modulation(*(torch.randn(1, 1, 2 * self.inputs) / 2).chunk(2, -1))
+            if self.rotated:
+                keywords["rotation"] = rotation_at(torch.arange(self.rows)[None] + 3, self.rotated.size, 10_000)
+            if self.residual:
+                keywords["residual"] = torch.randn(1, self.rows, self.outputs, dtype=dtype)
+            if self.gate:
+                keywords["gate"] = torch.randn(1, 1, self.outputs)
+            return op.to(dtype), (torch.randn(1, self.rows, self.inputs, dtype=dtype) + 0.25,), keywords
+
+
+@dataclass(frozen=True)
+class AttendSite:
+    batch: int
+    tokens: int
+    heads: int
+    key_heads: int
+    size: int
+    slots: int = 0
+    """The context's capacity."""
+    padded: bool = False
+    leading: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        op: Attend,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        lengths: Tensor | None = None,
+        context: Context | None = None,
+    ) -> "AttendSite":
+        batch, tokens, heads, size = q.shape
+        slots = 0 if context is None else context.keys.shape[1]
+        return cls(batch, tokens, heads, k.shape[2], size, slots, lengths is not None, op.leading)
+
+    @property
+    def rows(self) -> int:
+        """The queries that share one key head."""
+        return self.tokens * self.heads // self.key_heads
+
+    @property
+    def key(self) -> str:
+        """The site's name in tuning tables."""
+        keys = -(-(self.tokens + self.slots) // 256) * 256
+        return f"attend {self.batch}x{size_class(self.tokens)}x{keys} {self.heads}/{self.key_heads}x{self.size}"
+
+    def __str__(self) -> str:
+        return f"{self.batch} x {self.tokens} over {self.tokens + self.slots}, {self.heads} heads of {self.size}"
+
+    def example(self, device: str, dtype: torch.dtype) -> Example:
+        def heads(tokens: int) -> tuple[Tensor, ...]:
+            split = [self.heads, self.key_heads, self.key_heads]
+            return torch.randn(self.batch, tokens, sum(split), self.size, dtype=dtype).split(split, 2)
+
+        def lengths(most: int) -> Tensor:
+            return (most - 3 - torch.arange(self.batch, dtype=torch.int32) * (most // 2)).clamp(min=1)
+
+        with torch.device(device):
+            keywords: dict[str, Any] = {}
+            if self.padded:
+                keywords["lengths"] = lengths(self.tokens)
+            if self.slots:
+                _, keys, values = heads(self.slots)
+                keywords["context"] = Context(keys, values, lengths(self.slots))
+            return Attend(self.leading), heads(self.tokens), keywords
+
+
+Site = ProjectSite | AttendSite
+SITE_TYPES: dict[type[torch.nn.Module], type[ProjectSite] | type[AttendSite]] = {
+    Project: ProjectSite,
+    Attend: AttendSite,
+}

@@ -1,0 +1,124 @@
+"""One kernel for all that happens to the residual stream between two matrix products: sum, norm, modulation.
+
+The stream stays in float32. Split products arrive as partial sums and are added in a fixed order, with no atomics,
+so results repeat bit for bit.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from instanter.kernels.chain import admit_next, await_inputs, prefetch
+from instanter.kernels.target import Target
+from instanter.ops import Deferred, Modulation, Norm, Project, Stream, settle
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _stream(
+    base: tl.tensor,
+    parts: tl.tensor,
+    gate: tl.tensor,
+    total: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    operand: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+    NORM: tl.constexpr,
+    EPS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    admit_next(CHAINED)
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    if weight is not None:
+        norm_weight = tl.load(weight + column, inside, 0).to(tl.float32)
+    if bias is not None:
+        norm_bias = tl.load(bias + column, inside, 0).to(tl.float32)
+    lines = tl.minimum(tl.arange(0, (BLOCK + 31) // 32) * 32, WIDTH - 1)
+    if gate is not None:
+        prefetch(gate + lines, CHAINED)
+    if scale is not None:
+        prefetch(scale + lines, CHAINED)
+        prefetch(shift + lines, CHAINED)
+    await_inputs(CHAINED)
+
+    x = tl.load(base + at, inside, 0).to(tl.float32)
+    if scale is not None:
+        row_scale, row_shift = tl.load(scale + column, inside, 0), tl.load(shift + column, inside, 0)
+    if PARTS > 0:
+        branch = tl.zeros([BLOCK], tl.float32)
+        for part in tl.static_range(PARTS):
+            branch += tl.load(parts + part * rows * WIDTH + at, inside, 0).to(tl.float32)
+        if gate is not None:
+            branch *= tl.load(gate + column, inside, 0)
+        x += branch
+        tl.store(total + at, x, inside)
+    if operand is not None:
+        if NORM == "layer":
+            x = tl.where(inside, x - tl.sum(x) / WIDTH, 0)
+        if NORM is not None:
+            x *= tl.rsqrt(tl.sum(x * x) / WIDTH + EPS)
+        if weight is not None:
+            x *= norm_weight + (1 if NORM == "gemma" else 0)
+        if bias is not None:
+            x += norm_bias
+        if scale is not None:
+            x = x * (1 + row_scale) + row_shift
+        tl.store(operand + at, x, inside)
+
+
+class PendingSum(Deferred):
+    """`base + gate * parts.sum(0)`, where `parts` is [splits, rows, width]."""
+
+    def __init__(self, target: Target, base: Stream, parts: Tensor, gate: Tensor | None) -> None:
+        self.target, self.base = target, settle(base).contiguous()
+        self.parts: Tensor | None = parts
+        self.gate = None if gate is None else gate.contiguous()
+        self.shape = tuple(self.base.shape)
+
+    def value(self) -> Tensor:
+        if self.parts is not None:
+            _launch(self.target, self, None, None, None)
+        return self.base
+
+
+def matmul_operand(target: Target, op: Project, x: Stream, modulation: Modulation | None) -> Tensor:
+    """What `op` multiplies by its weight, as contiguous [rows, inputs]. Without a prologue it keeps its type."""
+    if op.norm is None and modulation is None:
+        return settle(x).reshape(-1, op.inputs).contiguous()
+    operand = op.weight.new_empty(x.shape).view(-1, op.inputs)
+    _launch(target, x, op.norm, modulation, operand)
+    return operand
+
+
+def _launch(
+    target: Target, x: Stream, norm: Norm | None, modulation: Modulation | None, operand: Tensor | None
+) -> None:
+    if isinstance(x, PendingSum) and x.parts is not None:
+        base, parts, gate = x.base, x.parts, x.gate
+        total = x.base = torch.empty_like(base, dtype=torch.float32)
+        x.parts = x.gate = None
+    else:
+        base, parts, gate, total = settle(x).contiguous(), None, None, None
+    width = base.shape[-1]
+    rows, block = base.numel() // width, triton.next_power_of_2(width)
+    norm_vectors = (None, None) if norm is None else (norm.weight, norm.bias)
+    modulation_vectors = (None, None) if modulation is None else [vector.contiguous() for vector in modulation]
+    target.launch(
+        _stream,
+        (rows,),
+        *(base, parts, gate, total, *norm_vectors, *modulation_vectors, operand, rows),
+        WIDTH=width,
+        BLOCK=block,
+        PARTS=0 if parts is None else len(parts),
+        NORM=None if norm is None else norm.kind,
+        EPS=0.0 if norm is None else norm.eps,
+        num_warps=max(1, min(8, block // 256)),
+    )

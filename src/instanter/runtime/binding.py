@@ -1,0 +1,62 @@
+"""Binding: giving each op of a model the implementation that suits its shape and the GPU."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from instanter.kernels.selection import Choice, Table, choose, shipped_table
+from instanter.kernels.sites import SITE_TYPES, Site
+from instanter.kernels.target import Target
+
+
+class Binding:
+    """Wraps every op of `model`, in place. A site is bound when it is first run, which loading does for all of them.
+
+    With `dry`, choices are made and recorded but the plain ops run, so a model on the meta device yields a plan.
+    """
+
+    def __init__(self, model: nn.Module, target: Target, *, table: Table | None = None, dry: bool = False) -> None:
+        self.target, self.dry = target, dry
+        self.table = shipped_table(target.arch) if table is None else table
+        self.choices: dict[Site, Choice] = {}
+        self.visits: dict[tuple[str, Site], None] = {}
+        for name, module in list(model.named_modules()):
+            if type(module) in SITE_TYPES:
+                model.set_submodule(name, _BoundOp(module, name, self))
+
+    def run(self, name: str, op: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        site = SITE_TYPES[type(op)].of(op, *args, **keywords)
+        if site not in self.choices:
+            self.choices[site] = choose(site, self.target, self.table)
+        self.visits[name, site] = None
+        choice = self.choices[site]
+        if choice.implementation is None or self.dry:
+            return op(*args, **keywords)
+        return choice.implementation.run(self.target, choice.tiling, op, *args, **keywords)
+
+    def plan(self) -> list[dict[str, Any]]:
+        """What ran where, in order, with the layers of a stack counted together."""
+        rows: dict[tuple[str, Site], dict[str, Any]] = {}
+        for name, site in self.visits:
+            choice, pattern = self.choices[site], re.sub(r"\.\d+\b", ".*", name)
+            row = {
+                "site": pattern,
+                "count": 0,
+                "shape": str(site),
+                "implementation": choice.implementation.name if choice.implementation else "plain PyTorch",
+                "tiling": dict(choice.tiling),
+                "tuned": choice.implementation is not None,
+                "declined": choice.declined,
+            }
+            rows.setdefault((pattern, site), row)["count"] += 1
+        return list(rows.values())
+
+
+class _BoundOp(nn.Module):
+    def __init__(self, op: nn.Module, name: str, binding: Binding) -> None:
+        super().__init__()
+        self.op, self.name, self.binding = op, name, binding
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        return self.binding.run(self.name, self.op, args, keywords)

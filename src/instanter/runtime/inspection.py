@@ -1,0 +1,76 @@
+"""What loading a checkpoint would do, found without a GPU and without reading its weights."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instanter.errors import HardwareError
+from instanter.hardware import ARCHS, detect_arch
+from instanter.models.flow import FlowModel
+from instanter.models.pipeline import Pipeline, Processor
+from instanter.runtime.opening import PRECISIONS, is_tuned, open_pipeline, resolve_precision
+from instanter.runtime.sampling import FlowSampler
+
+
+def inspect_checkpoint(
+    checkpoint: str | os.PathLike[str],
+    *,
+    config: str | None = None,
+    framework: str = "torch",
+    hardware: str = "auto",
+    precision: str = "auto",
+    **options: Any,
+) -> dict[str, Any]:
+    """The plan is for `hardware`, present or not; under "auto", for this machine's GPU or else for an H100."""
+    try:
+        present = detect_arch()
+    except HardwareError:
+        present = None
+    arch = (present or "sm90") if hardware == "auto" else hardware
+    if arch not in ARCHS:
+        raise HardwareError(f"hardware: expected auto or one of {', '.join(ARCHS)}, found {hardware!r}")
+    precision = resolve_precision(precision, arch)
+    folder, pipeline = open_pipeline(checkpoint, config, framework, arch, options)
+    return {
+        "config": pipeline.config,
+        "folder": str(folder),
+        "spec": asdict(pipeline.processor.spec),
+        "steps": pipeline.steps,
+        "notices": list(pipeline.notices),
+        "checkpoint": pipeline.describe(),
+        "hardware": arch,
+        "hardware_detected": arch in (present, "cpu"),
+        "precision": precision,
+        "plan": kernel_plan(pipeline, arch, precision),
+    }
+
+
+def kernel_plan(pipeline: Pipeline, arch: str, precision: str) -> list[dict[str, Any]]:
+    """Each site's implementation at the longest prompt."""
+    if not is_tuned(arch, precision):
+        plain = {"implementation": "plain PyTorch", "tiling": {}, "tuned": False, "declined": {}}
+        return [{"site": "*", "count": 1, "shape": "all", **plain}]
+    from instanter.kernels.target import Target
+    from instanter.runtime.binding import Binding
+
+    with torch.device("meta"), torch.no_grad():
+        model = pipeline.build().to(PRECISIONS[precision])
+        binding = Binding(model, Target.of(arch), dry=True)
+        FlowSampler(model, 1)(*example_inputs(model, pipeline.processor, pipeline.processor.max_tokens))
+    return binding.plan()
+
+
+def example_inputs(model: FlowModel[Any], processor: Processor, tokens: int, batch: int = 1) -> tuple[Tensor, ...]:
+    """Random arguments for a `FlowSampler`, on the model's device."""
+    size, weight = processor.letterbox.size, next(model.parameters())
+    with torch.device(weight.device):
+        return (
+            torch.rand(batch, len(processor.spec.cameras), size, size, 3, dtype=weight.dtype) * 2 - 1,
+            torch.randint(16, (batch, tokens), dtype=torch.int32),
+            torch.full((batch,), tokens, dtype=torch.int32),
+            torch.randn(batch, model.state_width),
+            torch.randn(batch, model.horizon, model.action_width),
+        )
