@@ -1,0 +1,47 @@
+"""Checkpoints named by a Hugging Face id or a Cloud Storage URL."""
+
+import os
+from pathlib import Path
+
+from instanter.errors import CheckpointError
+
+_NOT_DOWNLOADED = [
+    *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.pickle"),
+    *(f"{parents}{name}" for parents in ("", "*/") for name in ("train_state/*", "training_state/*", "optimizer*")),
+    *("wandb/*", "*.tfevents.*"),
+]
+
+
+def from_hub(name: str) -> Path:
+    """The snapshot of `owner/name` or `owner/name@revision`: downloaded, or from the cache when offline."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    repository, _, revision = name.partition("@")
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(repository, revision=revision or None, ignore_patterns=_NOT_DOWNLOADED)
+        )
+    except errors.GatedRepoError:
+        reason = "it is gated: accept its terms on the Hub, then run `hf auth login`"
+    except errors.RepositoryNotFoundError:
+        reason = "there is no such model (for a private one, run `hf auth login`)"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no revision {revision!r}"
+    except errors.LocalEntryNotFoundError:
+        reason = "it is not in the cache, and the Hub cannot be reached"
+    except Exception as error:  # The HTTP library, and so the base of its errors, differs between hub versions.
+        reason = f"its download failed: {error}"
+    raise CheckpointError(f"There is no file or folder {Path(name).absolute()}, and as a Hugging Face id {reason}.")
+
+
+def from_bucket(url: str) -> Path:
+    """openpi's downloaded copy of a `gs://` URL."""
+    url = url.rstrip("/")
+    copy = Path(os.environ.get("OPENPI_DATA_HOME", "~/.cache/openpi")).expanduser() / url.removeprefix("gs://")
+    if copy.exists():
+        return copy
+    raise CheckpointError(
+        f"{url} is not in openpi's cache, at {copy}. Download it with "
+        f"`mkdir -p {copy.parent} && gcloud storage cp -r {url} {copy.parent}`, or give the folder of a copy."
+    )

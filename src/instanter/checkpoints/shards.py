@@ -1,0 +1,78 @@
+"""Weights in one safetensors file or in several."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from instanter.checkpoints.entries import some
+from instanter.checkpoints.files import Extent, read_header, read_object, truncated
+from instanter.checkpoints.read_ahead import read_ahead
+from instanter.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_READ_AHEAD = 512 << 20
+
+
+class Shards:
+    """A safetensors file, or an index of such files. Opening reads only headers."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._extents = _read_index(path) if path.suffix == ".json" else read_header(path)
+        self.entries = {name: extent.entry for name, extent in self._extents.items()}
+
+    @classmethod
+    def find(cls, folder: Path) -> Shards | None:
+        """The folder's model: under the usual names, or else its only safetensors file of weights."""
+        names = sorted(path.name for path in folder.iterdir())
+        shards = [name for name in names if re.fullmatch(r"model-\d+-of-\d+\.safetensors", name)]
+        if _SINGLE in names and _INDEX in names and shards:
+            raise CheckpointError(f"{folder} holds both {_SINGLE} and shards with an index. Remove the stale one.")
+        if _SINGLE in names:
+            return cls(folder / _SINGLE)
+        if _INDEX in names or shards:
+            return cls(folder / _INDEX)
+        others = [name for name in names if re.fullmatch(r"(?!\.|policy_|adapter_|optimizer).*\.safetensors", name)]
+        return cls(folder / others[0]) if len(others) == 1 else None
+
+    def read(self, names: Iterable[str]) -> Iterator[Tensor]:
+        """The tensors in the order asked, on the CPU. Each owns its memory."""
+        extents = [self._extents[name] for name in names]
+        return read_ahead(((extent.size, partial(_read, extent)) for extent in extents), _READ_AHEAD)
+
+
+def _read_index(path: Path) -> dict[str, Extent]:
+    homes = read_object(path).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+        raise CheckpointError(f"{path} has no `weight_map` from tensor names to file names.")
+    extents: dict[str, Extent] = {}
+    for home in sorted(set(homes.values())):
+        if Path(home).is_absolute() or ".." in Path(home).parts:
+            raise CheckpointError(f"{path} names a shard outside its folder, {home}.")
+        found = read_header(path.parent / home)
+        if odd := sorted(found.keys() ^ {name for name in homes if homes[name] == home}):
+            raise CheckpointError(f"{path} and its shard {home} disagree on whether that holds {some(odd)}.")
+        extents |= found
+    return extents
+
+
+def _read(extent: Extent) -> Tensor:
+    import torch
+
+    # Not a memory map: its pages would be fetched one by one on the caller's thread, and would follow a rewritten file.
+    raw = torch.empty(extent.size, dtype=torch.uint8, device="cpu")
+    try:
+        with extent.path.open("rb") as file:
+            file.seek(extent.start)
+            if file.readinto(raw.numpy().data) != extent.size:
+                raise truncated(extent.path, extent.start + extent.size)
+    except OSError as error:
+        raise CheckpointError(f"{extent.path} cannot be read: {error.strerror}.") from None
+    return raw.view(getattr(torch, extent.entry.dtype)).reshape(extent.entry.shape)
