@@ -40,6 +40,9 @@ class Processor(ABC):
     letterbox: Letterbox
     max_tokens: int
 
+    def prepare(self) -> None:  # noqa: B027
+        """Open, and if need be download, what `encode` needs and describing does not, such as a tokenizer."""
+
     @abstractmethod
     def encode(self, images: Mapping[str, Any], prompt: str | None, state: Any) -> Observation:
         """Check and prepare what the user gave to `predict`, or raise `InputError`."""

@@ -1,0 +1,114 @@
+"""LeRobot's processing, as a folder's `config.json` and saved steps give it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from instanter.checkpoints.tokenizers import PALIGEMMA
+from instanter.errors import CheckpointError, InputError
+from instanter.models.pi.config import PiConfig
+from instanter.models.pi.processing import Setup
+from instanter.models.pi.prompts import PromptFormat
+from instanter.robots.lerobot_robot import RobotConfig, camera_keys, find_statistics, read_cameras, read_joints
+from instanter.robots.lerobot_steps import POSTPROCESSOR, PREPROCESSOR, NewLine, SavedSteps, StatePrompt, Tokenize
+from instanter.robots.letterbox import Letterbox
+from instanter.robots.validation import validated
+
+_KNOWN_SWITCHES = {"use_amp", "use_peft", "use_relative_actions", "use_policy_training_preset"}
+_FIRST_PORT = {"resize_imgs_with_padding", "proj_width", "adapt_to_pi_aloha"}
+"""Fields that only the Pi0 of LeRobot 0.3 and before has."""
+
+
+class _Config(RobotConfig):
+    type: str
+    chunk_size: PositiveInt = 50
+    n_action_steps: PositiveInt | None = None
+    num_inference_steps: PositiveInt = 10
+    max_state_dim: PositiveInt = 32
+    image_resolution: list[int] = [224, 224]
+
+
+def is_lerobot(folder: Path, saved_config: dict[str, Any]) -> bool:
+    return "input_features" in saved_config or (folder / PREPROCESSOR).exists()
+
+
+def setup_from_lerobot(
+    folder: Path,
+    network: PiConfig,
+    saved_config: dict[str, Any],
+    version: str | None,
+    statistics: str | os.PathLike[str] | None,
+) -> Setup:
+    _refuse_other_networks(folder, saved_config)
+    if missing := [name for name in ("config.json", PREPROCESSOR, POSTPROCESSOR) if not (folder / name).is_file()]:
+        raise CheckpointError(f"{folder} is a LeRobot folder, but lacks {missing}; copy all of pretrained_model/")
+    config = validated(_Config, saved_config, str(folder / "config.json"))
+    size = network.vision.image
+    if config.type != network.variant or config.image_resolution != [size, size]:
+        raise CheckpointError(
+            f"{folder}: config.json describes {config.type} at {config.image_resolution} pixels, "
+            f"but the tensors are those of {network.variant} at {[size, size]}"
+        )
+    before, after = SavedSteps(folder / PREPROCESSOR), SavedSteps(folder / POSTPROCESSOR)
+    old = version is not None and _is_0_4(version)
+    given = None if statistics is None else find_statistics(statistics)
+    prompt = _prompt_format(before, old)
+    files = dict.fromkeys(str(path) for path in ([given] if given else [before.statistics, after.statistics]) if path)
+    return Setup(
+        cameras=read_cameras(config, before),
+        # 0.4 fills the bars with -1 while the picture still runs from 0 to 1.
+        letterbox=Letterbox(size, "bilinear", bars=-3.0 if old else -1.0),
+        joints=read_joints(config, before, after, given, config.max_state_dim),
+        prompt=prompt,
+        horizon=config.chunk_size,
+        steps=config.num_inference_steps,
+        tokenizer_name=before.need(Tokenize).tokenizer_name or PALIGEMMA,
+        notices=(_assumption(prompt),) if version is None else (),
+        origin={
+            "recipe": None,
+            "processor_steps": {"before": before.names, "after": after.names},
+            "camera_keys": camera_keys(config, before)[0],
+            "n_action_steps": config.n_action_steps or config.chunk_size,
+            "statistics": ", ".join(files) or None,
+            "conventions": {"stack": "LeRobot 0.4" if old else "LeRobot 0.5 and later"},
+        },
+    )
+
+
+def _refuse_other_networks(folder: Path, saved_config: dict[str, Any]) -> None:
+    if fields := sorted(_FIRST_PORT & saved_config.keys()):
+        raise CheckpointError(
+            f"{folder} holds the Pi0 of LeRobot 0.3 or before (config.json has {fields}), whose processing differs "
+            "from every later version's and is not implemented. Run it with that LeRobot, or train with 0.4 or later"
+        )
+    switches = [key for key in saved_config if key.startswith("use_") and key not in _KNOWN_SWITCHES]
+    if enabled := {key: saved_config[key] for key in (*switches, "rtc_training_max_delay") if saved_config.get(key)}:
+        raise CheckpointError(f"{folder}: config.json sets {enabled}, which changes the model and is not implemented")
+
+
+def _is_0_4(version: str) -> bool:
+    match = re.fullmatch(r"v?(\d+)\.(\d+)(\.\w+)*", str(version))
+    if not match or (release := (int(match[1]), int(match[2]))) < (0, 4):
+        raise InputError(f"lerobot_version must be '0.4' or a later version, such as '0.6', got {version!r}")
+    return release == (0, 4)
+
+
+def _prompt_format(before: SavedSteps, old: bool) -> PromptFormat:
+    limit, state = before.need(Tokenize).max_length, before.find(StatePrompt)
+    if state and before.find(NewLine):
+        raise CheckpointError(f"{before.path}: a newline step together with the state's prompt step is not implemented")
+    if state:
+        return PromptFormat("state", limit, least_bins=state.max_state_dim if old else 0)
+    style: Literal["newline", "verbatim"] = "newline" if before.find(NewLine) else "verbatim"
+    return PromptFormat(style, limit)
+
+
+def _assumption(prompt: PromptFormat) -> str:
+    padding = " and padded the state in the prompt to 32 values" if prompt.style == "state" else ""
+    return (
+        f"Assuming the conventions of LeRobot 0.5 and later. LeRobot 0.4 made the bars around a frame darker{padding}, "
+        "and the files do not tell which trained this model. If it was 0.4, pass lerobot_version='0.4'."
+    )

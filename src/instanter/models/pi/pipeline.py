@@ -1,0 +1,94 @@
+"""Opening a Pi0 or Pi0.5 checkpoint of any layout."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from instanter.checkpoints.files import read_object
+from instanter.checkpoints.tokenizers import TokenizerSource
+from instanter.errors import CheckpointError, InputError
+from instanter.models.pi.from_lerobot import is_lerobot, setup_from_lerobot
+from instanter.models.pi.from_recipe import setup_from_recipe
+from instanter.models.pi.model import Pi
+from instanter.models.pi.processing import PiProcessor
+from instanter.models.pi.weights import PiWeights, detect_variant
+from instanter.models.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class _PiPipeline(Pipeline):
+    """`docs/checkpoints.md` explains the options."""
+
+    processor: PiProcessor
+
+    def __init__(
+        self,
+        checkpoint: Path,
+        *,
+        recipe: str | os.PathLike[str] | None = None,
+        cameras: Sequence[str] | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        statistics: str | os.PathLike[str] | None = None,
+        base: str | os.PathLike[str] | None = None,
+        steps: int | None = None,
+        lerobot_version: str | None = None,
+        float_range: Sequence[float] | None = None,
+    ) -> None:
+        for name, value in {"tokenizer": tokenizer, "statistics": statistics, "base": base}.items():
+            if value == "" or not isinstance(value, str | os.PathLike | None):
+                raise InputError(f"{name} must be a path, got {value!r}")
+        if steps is not None and (isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1):
+            raise InputError(f"steps must be a whole number of at least 1, got {steps!r}")
+
+        self._weights = PiWeights(checkpoint, base=base)
+        network = self._weights.config
+        if network.variant != self.config:
+            raise CheckpointError(f"config is {self.config!r}, but {checkpoint} holds the tensors of {network.variant}")
+
+        saved = read_object(checkpoint / "config.json") if (checkpoint / "config.json").exists() else {}
+        if is_lerobot(checkpoint, saved):
+            if recipe is not None:
+                raise InputError(f"recipe does not apply to {checkpoint}: a LeRobot folder describes its own robot")
+            setup = setup_from_lerobot(checkpoint, network, saved, lerobot_version, statistics)
+        else:
+            if lerobot_version is not None:
+                raise InputError(f"lerobot_version does not apply to {checkpoint}, which is not a LeRobot folder")
+            setup = setup_from_recipe(checkpoint, network, saved, recipe, statistics)
+        if cameras is not None:
+            setup = replace(setup, cameras=setup.cameras.only(cameras))
+        if float_range is not None:
+            setup = replace(setup, cameras=setup.cameras.with_floats(float_range))
+
+        given = None if tokenizer is None else Path(tokenizer).expanduser()
+        source = TokenizerSource(checkpoint, network.vocabulary, given, setup.tokenizer_name)
+        self.processor = PiProcessor(setup, network, source)
+        self.steps = setup.steps if steps is None else int(steps)
+        self.notices = setup.notices
+
+    @classmethod
+    def recognises(cls, checkpoint: Path) -> bool:
+        return detect_variant(checkpoint) == cls.config
+
+    def build(self) -> Pi:
+        return Pi(self._weights.config, self.processor.spec.horizon)
+
+    def weights(self, device: str) -> Iterator[tuple[str, Tensor]]:
+        return self._weights.tensors(device)
+
+    def describe(self) -> dict[str, Any]:
+        return {**self._weights.describe(), **self.processor.describe(), "steps": self.steps}
+
+
+class Pi0Pipeline(_PiPipeline):
+    config = "pi0"
+
+
+class Pi05Pipeline(_PiPipeline):
+    config = "pi05"

@@ -1,0 +1,140 @@
+"""Everything between a robot and the Pi networks, for whichever stack trained them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from instanter.checkpoints.tokenizers import PALIGEMMA, Tokenizer, TokenizerSource
+from instanter.errors import CheckpointError, InputError
+from instanter.models.pi.config import PiConfig
+from instanter.models.pi.prompts import PromptFormat
+from instanter.models.pipeline import Observation, Processor
+from instanter.robots.frames import Cameras
+from instanter.robots.joints import Joints
+from instanter.robots.letterbox import Letterbox
+from instanter.robots.spec import PolicySpec
+
+_LONGEST_PIECE = 64
+"""More characters than any token has. It bounds the text that is worth tokenising."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a checkpoint was trained to be run, as read from a recipe or from LeRobot's files."""
+
+    cameras: Cameras
+    letterbox: Letterbox
+    joints: Joints
+    prompt: PromptFormat
+    horizon: int
+    steps: int
+    default_prompt: str | None = None
+    tokenizer_name: str = PALIGEMMA
+    notices: tuple[str, ...] = ()
+    origin: dict[str, Any] = field(default_factory=dict)
+    """Where all this came from, for `describe`."""
+
+
+class PiProcessor(Processor):
+    def __init__(self, setup: Setup, config: PiConfig, tokenizer: TokenizerSource) -> None:
+        joints = setup.joints
+        if len(joints.action_names) > config.action_width:
+            raise CheckpointError(
+                f"the robot has {len(joints.action_names)} joints, but the network gives only {config.action_width}"
+            )
+        if config.variant == "pi0" and len(joints.state_names) > config.state_width:
+            raise CheckpointError(
+                f"the robot's state has {len(joints.state_names)} values, but the network takes {config.state_width}"
+            )
+        self._setup, self._config, self._source = setup, config, tokenizer
+        self.letterbox, self.max_tokens = setup.letterbox, setup.prompt.max_tokens
+        self.spec = PolicySpec(
+            cameras=setup.cameras.used,
+            joint_names=joints.action_names,
+            horizon=setup.horizon,
+            state_names=joints.state_names,
+            uses_state=config.variant == "pi0" or setup.prompt.style == "state" or bool(joints.relative),
+            unused_cameras=setup.cameras.unused,
+            default_prompt=setup.default_prompt,
+        )
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return self._source.open()
+
+    def prepare(self) -> None:
+        self._tokenizer.encode("")
+
+    def encode(self, images: Mapping[str, Any], prompt: str | None, state: Any) -> Observation:
+        frames = self._setup.cameras.frames(images)
+        for frame in frames:
+            self.letterbox.fitted(*frame.shape[:2])
+        padded = np.zeros(self._config.state_width, np.float32)
+        if state is None and not self.spec.uses_state:
+            normalised, anchor = padded, None
+        else:
+            normalised, anchor = self._setup.joints.encode(state)
+            # Only Pi0.5, which reads its state from the prompt, can have more values than this.
+            padded[: len(normalised)] = normalised[: len(padded)]
+        return Observation(frames, self._tokens(prompt, normalised), padded, anchor)
+
+    def decode(self, actions: np.ndarray, observation: Observation) -> np.ndarray:
+        return self._setup.joints.decode(actions, observation.anchor)
+
+    def _tokens(self, prompt: str | None, state: np.ndarray) -> np.ndarray:
+        task = self.spec.default_prompt if prompt is None else prompt
+        if task is None:
+            raise InputError("this policy needs a prompt, got none")
+        if not isinstance(task, str):
+            raise InputError(f"the prompt must be a string, got {type(task).__name__} {task!r:.60}")
+        if len(task) > _LONGEST_PIECE * self.max_tokens:
+            raise InputError(f"the prompt has {len(task)} characters, far past the limit of {self.max_tokens} tokens")
+        try:
+            task.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid Unicode: {error}") from None
+        tokens = self._setup.prompt.tokens(self._tokenizer, str(task), state)
+        if len(tokens) > self.max_tokens:
+            counted = "with the state" if self._setup.prompt.style == "state" else "in all"
+            raise InputError(
+                f"the prompt takes {len(tokens)} tokens {counted}, but this policy's limit is {self.max_tokens}; "
+                "shorten it"
+            )
+        if max(tokens) >= self._config.vocabulary:
+            raise InputError(
+                f"the prompt gives the token {max(tokens)}, but the embedding table has {self._config.vocabulary} rows"
+            )
+        return np.array(tokens, np.int32)
+
+    def describe(self) -> dict[str, Any]:
+        setup, spec, joints = self._setup, self.spec, self._setup.joints
+        tokenizer = self._source.find()
+        return {
+            **setup.origin,
+            "cameras": list(spec.cameras),
+            "unused_inputs": [*spec.unused_cameras, *([] if spec.uses_state else ["state"])],
+            "state": list(spec.state_names),
+            "joints": list(spec.joint_names),
+            "relative_joints": [spec.joint_names[column] for column in joints.relative],
+            "horizon": spec.horizon,
+            "default_prompt": spec.default_prompt,
+            "statistics": {
+                "source": setup.origin["statistics"],
+                "state": joints.state_scaling.describe(),
+                "actions": joints.action_scaling.describe(),
+            },
+            "conventions": {
+                **setup.origin["conventions"],
+                "adapter": joints.adapter.name,
+                "resize": f"{self.letterbox.filter}, to {self.letterbox.size}x{self.letterbox.size}",
+                "bars": self.letterbox.bars,
+                "prompt": setup.prompt.style,
+                "state_bins": max(len(spec.state_names), setup.prompt.least_bins) * (setup.prompt.style == "state"),
+                "max_tokens": self.max_tokens,
+                "float_range": setup.cameras.float_range and list(setup.cameras.float_range),
+            },
+            "tokenizer": str(tokenizer) if tokenizer else f"{self._source.name} (not found on this machine)",
+        }

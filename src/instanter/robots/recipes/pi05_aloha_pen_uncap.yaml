@@ -1,0 +1,3 @@
+version: 1
+extends: pi05_aloha
+default_prompt: uncap the pen

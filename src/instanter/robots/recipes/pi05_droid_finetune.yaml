@@ -1,0 +1,3 @@
+version: 1
+extends: pi05_droid
+horizon: 16

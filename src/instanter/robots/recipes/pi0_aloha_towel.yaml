@@ -1,0 +1,3 @@
+version: 1
+extends: pi0_aloha
+default_prompt: fold the towel

@@ -1,0 +1,9 @@
+version: 1
+model: pi0
+horizon: 50
+asset_id: physical-intelligence/libero
+cameras: [image, wrist_image]
+state: [x, y, z, axis_angle_x, axis_angle_y, axis_angle_z, finger_0, finger_1]
+joints: [dx, dy, dz, drx, dry, drz, gripper]
+# LIBERO's actions are already displacements; these checkpoints were trained with the state subtracted all the same.
+relative: [dx, dy, dz, drx, dry, drz]
