@@ -70,13 +70,13 @@ def detect_config(folder: Path) -> str:
     """The one model that recognises `folder`. A model that cannot answer does not stop the others from answering."""
     failures = _load_plugins()
     claims: set[str] = set()
-    damage: list[CheckpointError] = []
+    damage: dict[str, None] = {}
     for config, target in dict.fromkeys((key.config, target) for key, target in _targets.items()):
         try:
             if _import_class(config, target).recognises(folder):
                 claims.add(config)
         except CheckpointError as error:
-            damage.append(error)
+            damage[str(error)] = None
         except Exception as error:
             failures.append(f"the model {config!r} could not look at the checkpoint ({_cause(error)})")
     if len(claims) > 1:
@@ -84,7 +84,7 @@ def detect_config(folder: Path) -> str:
             f"{folder} could hold any of {', '.join(sorted(claims))}; say which with config= (--config)"
         )
     if not claims:
-        raise damage[0] if damage else _unrecognised(folder, failures)
+        raise CheckpointError("\n".join([*(damage or [_unrecognised(folder)]), *failures]))
     for failure in failures:
         _logger.warning("%s", failure)
     return claims.pop()
@@ -140,9 +140,9 @@ def _unsupported(wanted: _Key, failures: list[str]) -> InstanterError:
     return HardwareError(f"{config} on {framework} does not support {arch!r}; it supports {', '.join(archs)}")
 
 
-def _unrecognised(folder: Path, failures: list[str]) -> CheckpointError:
+def _unrecognised(folder: Path) -> str:
     if not folder.is_dir():
-        return CheckpointError(f"expected a checkpoint folder at {folder}, and there is none")
+        return f"expected a checkpoint folder at {folder}, and there is none"
     names = sorted(path.name + "/" * path.is_dir() for path in folder.iterdir() if not path.name.startswith("."))
     found = ", ".join(names[:_FILES_LISTED]) or "nothing"
     if len(names) > _FILES_LISTED:
@@ -151,7 +151,7 @@ def _unrecognised(folder: Path, failures: list[str]) -> CheckpointError:
     pickles = [name for name in names if name.endswith(_PICKLE_SUFFIXES)]
     if pickles and not any(name.endswith(".safetensors") for name in names):
         lines.append(f"{pickles[0]} looks like a pickle, which can run code and is never read; save it as safetensors")
-    return CheckpointError("\n".join(lines + failures))
+    return "\n".join(lines)
 
 
 def _configs() -> str:
