@@ -1,0 +1,76 @@
+"""`instanter run`: one observation in, one chunk of actions out."""
+
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import instanter
+from instanter.cli.console import print_json, show, stdout, table
+from instanter.cli.files import output_path, read_array, read_picture, read_state, replacing
+from instanter.cli.flags import AsJson, Checkpoint, model_flags, named_values
+
+_GAP = 2
+
+
+@model_flags
+def run(
+    checkpoint: Checkpoint,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=FILE", help="A camera's picture or .npy file. One per camera.")
+    ] = None,
+    prompt: Annotated[str | None, typer.Option(help="The task, in words.")] = None,
+    state: Annotated[
+        str | None,
+        typer.Option(metavar="NUMBERS|FILE", help='In robot units: 0.1,-0.2 or "0.1 -0.2", or a .npy or .json file.'),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Draw the same noise, and so the same actions, each time.")] = None,
+    noise: Annotated[str | None, typer.Option(metavar="FILE", help="The noise itself, as .npy or .json.")] = None,
+    output: Annotated[str | None, typer.Option(metavar="FILE", help="Write the actions as .npy or .json.")] = None,
+    as_json: AsJson = False,
+    *,
+    flags: dict[str, Any],
+) -> None:
+    """Turn pictures, a prompt and a state into actions, in robot units."""
+    images = {name: read_picture(file) for name, file in named_values("--image", "NAME=FILE", image).items()}
+    state_array = None if state is None else read_state(state)
+    noise_array = None if noise is None else read_array(noise)
+    path = None if output is None else output_path(output, (".npy", ".json"))
+
+    with redirect_stdout(sys.stderr):
+        policy = instanter.load_model(checkpoint, **flags)
+        actions = np.asarray(policy.predict(images, prompt, state_array, noise=noise_array, seed=seed))
+
+    result = {"joint_names": list(policy.spec.joint_names), "actions": actions.tolist()}
+    if path is not None:
+        with replacing(path) as file:
+            if path.suffix.lower() == ".npy":
+                np.save(file, actions)
+            else:
+                file.write(json.dumps(result).encode() + b"\n")
+        logging.getLogger("instanter").info("wrote %d steps of %d joints to %s", *actions.shape, path)
+    if as_json:
+        print_json(result)
+    elif path is None:
+        _print_table(actions, policy.spec.joint_names)
+
+
+def _print_table(actions: np.ndarray, joint_names: Sequence[str]) -> None:
+    """A row for each step. Joints that do not fit across the terminal continue in a further table."""
+    steps = ["step", *map(str, range(len(actions)))]
+    blocks, width = [[steps]], stdout().width
+    for name, values in zip(joint_names, actions.T, strict=True):
+        column = [name, *(f"{value:.4f}" for value in values)]
+        if len(blocks[-1]) > 1 and sum(max(map(len, cells)) + _GAP for cells in [*blocks[-1], column]) > width:
+            blocks.append([steps])
+        blocks[-1].append(column)
+    for index, columns in enumerate(blocks):
+        header, *rows = zip(*columns, strict=True)
+        if index:
+            print()
+        show(table(rows, header, numeric=True))
