@@ -57,11 +57,11 @@ class Orbax:
         """Each group of arrays in turn, valid until the next is asked for.
 
         An array is often one compressed chunk, which only one thread can decode. So later groups are decoded
-        meanwhile, as far as twice the largest array's size allows.
+        meanwhile, up to 1.75 times the largest array's size: with the pieces being copied out, about twice.
         """
         copies = 1 if self._mapped else 2
         jobs = ((copies * sum(map(self._bytes.__getitem__, names)), partial(self._decode, names)) for names in groups)
-        for group in read_ahead(jobs, 2 * max(self._bytes.values()) - _PIECES_AHEAD):
+        for group in read_ahead(jobs, 7 * max(self._bytes.values()) // 4):
             yield group
             for decoded in group.values():
                 decoded.release()
@@ -73,7 +73,7 @@ class Orbax:
             context = ts.Context({"cache_pool": {"total_bytes_limit": 1 << 40}}, parent=self._context)
             with self._blame(name):
                 array = self._open(name, context)
-                chunk = array.chunk_layout.read_chunk.shape
+                chunk = array.chunk_layout.read_chunk.shape or array.shape
                 array[tuple(slice(None, None, length) for length in chunk)].read().result()
             group[name] = Decoded(array)
         return group

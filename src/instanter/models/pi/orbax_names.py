@@ -42,7 +42,7 @@ def variant_of(names: Collection[str]) -> Variant | None:
 
 
 def rules(variant: Variant) -> Iterator[Rule]:
-    """The three largest arrays come first: they are decoded together, and the largest is awaited second."""
+    """The largest array comes second, so that the first is used up while it is still being decoded."""
     language = _gemma("language", "")
     yield from (Rule(f"language.blocks.{{layer}}.{part}.weight", language[part], slice(-1)) for part in ("down", "up"))
     yield Rule("embedding", [Array(f"{_LLM}/embedder/input_embedding", "vocabulary language")])

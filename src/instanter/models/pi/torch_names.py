@@ -25,6 +25,8 @@ _RENAMES = [
         (r"\.paligemma\.language_model\.lm_head\.", ".paligemma.lm_head."),
         (r"\.paligemma\.language_model\.model\.", ".paligemma.model.language_model."),
         (r"\.paligemma\.(?=vision_tower|multi_modal_projector)", ".paligemma.model."),
+        # transformers saves a model that it built itself with the old level inside the new one.
+        (r"\.language_model\.model\.", ".language_model."),
         # Later versions of transformers drop this level.
         (r"\.vision_tower\.(?!vision_model\.)", ".vision_tower.vision_model."),
     )
