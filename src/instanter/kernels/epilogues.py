@@ -77,9 +77,17 @@ def activated(target: Target, op: Project, y: Tensor) -> Tensor:
     return out
 
 
-def rotate_in_place(target: Target, heads: RotatedHeads, y: Tensor, rotation: Rotation) -> None:
-    block = triton.next_power_of_2(heads.count * heads.size // 2)
+def rotate_in_place(target: Target, rotated: RotatedHeads, y: Tensor, rotation: Rotation) -> None:
+    block = triton.next_power_of_2(rotated.heads * rotated.size // 2)
     tables = [table.contiguous() for table in rotation]
     target.launch(
-        _rotate, (len(y),), y, *tables, WIDTH=y.shape[1], HEADS=heads.count, HEAD=heads.size, BLOCK=block, num_warps=8
+        _rotate,
+        (len(y),),
+        y,
+        *tables,
+        WIDTH=y.shape[1],
+        HEADS=rotated.heads,
+        HEAD=rotated.size,
+        BLOCK=block,
+        num_warps=8,
     )

@@ -93,9 +93,9 @@ def matmul(
     weight_rows, x_rows, has_m = weight + n.to(tl.int64) * INPUTS, x + m.to(tl.int64) * INPUTS, m < rows
 
     if RESIDENT:
-        slabs: tuple[tl.tensor, ...] = ()
+        slabs = ()
         for chunk in tl.static_range(CHUNKS):
-            slabs += (_load(weight_rows, has_n, start + chunk * DEPTH, INPUTS, DEPTH, WAYS, RAGGED, EVICT),)
+            slabs += (_load(weight_rows, has_n, start + chunk * DEPTH, INPUTS, DEPTH, WAYS, RAGGED, EVICT),)  # type: ignore[assignment]
     elif PREFETCH > 0:
         lines = tl.minimum(start + tl.minimum(tl.arange(0, PREFETCH) * 64, CHUNKS * DEPTH - 1), INPUTS - 1)
         prefetch(weight + tl.where(has_n, n, 0)[:, None] * INPUTS + lines[None, :], CHAINED)
@@ -115,9 +115,9 @@ def matmul(
     else:
         y = tl.zeros([ROWS, COLUMNS], tl.float32)
     if RESIDENT:
-        parts: tuple[tl.tensor, ...] = ()
+        parts = ()
         for chunk in tl.static_range(CHUNKS):
-            parts += (_load(x_rows, has_m, start + chunk * DEPTH, INPUTS, DEPTH, WAYS, RAGGED, ""),)
+            parts += (_load(x_rows, has_m, start + chunk * DEPTH, INPUTS, DEPTH, WAYS, RAGGED, ""),)  # type: ignore[assignment]
         for chunk in tl.static_range(CHUNKS):
             y = _accumulate(y, parts[chunk], slabs[chunk], WAYS, SWAP)
     else:

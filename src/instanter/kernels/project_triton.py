@@ -53,12 +53,12 @@ class TritonProject(Implementation[ProjectSite]):
             return tilings
         if site.rows > 128:
             shapes = [(64, 64, 128, 4, 4), (64, 128, 64, 6, 4), (128, 64, 64, 6, 4), (128, 128, 64, 5, 8)]
-            shapes += [(128, 128, 64, 3, 4), (128, 256, 64, 4, 8), (64, 256, 64, 4, 4)]
+            shapes += [(64, 128, 64, 3, 4), (128, 128, 64, 3, 4), (128, 256, 64, 4, 8), (64, 256, 64, 4, 4)]
             for (rows, columns, depth, stages, warps), splits in product(
                 shapes, (1, 2, 3, 4) if site.residual else (1,)
             ):
                 programs = cdiv(site.rows, rows) * cdiv(site.weight_rows, columns) * splits
-                if programs >= 90 and (programs <= 132 or (splits == 1 and rows * columns >= 128 * 128)):
+                if programs >= 72 and (programs <= (132, 264)[stages <= 3] or (splits == 1 and rows * columns > 8192)):
                     tilings.append(_tiling(rows, columns, depth, splits, stages, warps))
             return tilings
         most = size_class(site.rows)
@@ -77,7 +77,9 @@ class TritonProject(Implementation[ProjectSite]):
                 if rows * columns <= 1024:
                     tilings.append(_tiling(rows, columns, span, splits, 0, warps, ways=warps))
             if span >= 512:
-                tilings.append(_tiling(rows, columns, 128, splits, 4, 4, swap=int(columns >= 64 > rows)))
+                loops = [(128, 4), (64, 6), (256, 3)] if span >= 1024 and columns >= 32 else [(128, 4)]
+                swap = int(columns >= 64 > rows)
+                tilings += [_tiling(rows, columns, depth, splits, stages, 4, swap=swap) for depth, stages in loops]
         return tilings
 
     def run(

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from instanter.kernels.chain import await_inputs
 from instanter.kernels.target import Target
-from instanter.robots.letterbox import FIXED_POINT_BITS, Letterbox
 
 FRAME_FIELDS = 8
 """int64 values for each frame: the address of its first pixel; its row, column and channel strides; then for rows
@@ -64,17 +63,17 @@ def _resample(
     tl.store(out + tl.program_id(1) * (SIZE * SIZE * 3) + index, pixels, inside)
 
 
-def resample(target: Target, letterbox: Letterbox, frames: Tensor, out: Tensor) -> None:
+def resample(target: Target, frames: Tensor, out: Tensor, *, bars: float, bits: int) -> None:
     """Fill `out` [..., size, size, 3] from the frames that `frames` [..., FRAME_FIELDS] describes."""
-    block = 512
+    block, size = 512, out.shape[-2]
     target.launch(
         _resample,
-        (triton.cdiv(3 * letterbox.size**2, block), frames.numel() // FRAME_FIELDS),
+        (triton.cdiv(3 * size**2, block), frames.numel() // FRAME_FIELDS),
         frames,
         out,
         FIELDS=FRAME_FIELDS,
-        SIZE=letterbox.size,
-        BARS=letterbox.bars,
-        BITS=FIXED_POINT_BITS if letterbox.filter == "antialiased" else 0,
+        SIZE=size,
+        BARS=bars,
+        BITS=bits,
         BLOCK=block,
     )

@@ -67,6 +67,14 @@ class ProjectSite:
         return 2 * self.outputs if self.gated else self.outputs
 
     @property
+    def operations(self) -> int:
+        return 2 * self.rows * self.weight_values
+
+    @property
+    def weight_values(self) -> int:
+        return self.inputs * self.weight_rows
+
+    @property
     def key(self) -> str:
         """The site's name in tuning tables."""
         epilogue = "gated" if self.gated else "rotated" if self.rotated else "residual" if self.residual else "plain"
@@ -125,6 +133,14 @@ class AttendSite:
     def rows(self) -> int:
         """The queries that share one key head."""
         return self.tokens * self.heads // self.key_heads
+
+    @property
+    def operations(self) -> int:
+        return 4 * self.batch * self.tokens * (self.tokens + self.slots) * self.heads * self.size
+
+    @property
+    def weight_values(self) -> int:
+        return 0
 
     @property
     def key(self) -> str:

@@ -55,7 +55,7 @@ class GemmaReader(nn.Module):
         self.sizes = sizes
         self.blocks = nn.ModuleList(GemmaBlock(sizes) for _ in range(sizes.depth - 1))
         keys = RotatedHeads(sizes.key_heads, sizes.head_size)
-        self.last = Project(sizes.width, 2 * keys.count * keys.size, norm=Norm("gemma", sizes.width), rotated=keys)
+        self.last = Project(sizes.width, 2 * keys.heads * keys.size, norm=Norm("gemma", sizes.width), rotated=keys)
 
     def forward(self, x: Tensor, lengths: Tensor) -> list[Context]:
         """`x` is [batch, tokens, width], padded at the end; `lengths` [batch] counts what is not padding."""

@@ -7,9 +7,9 @@ from torch import Tensor
 
 
 class RotatedHeads(NamedTuple):
-    """The leading `count` heads of a projection's output, each `size` wide, are rotated."""
+    """The leading `heads` of a projection's output, each `size` wide, are rotated."""
 
-    count: int
+    heads: int
     size: int
 
 
@@ -27,10 +27,10 @@ def rotation_at(positions: Tensor, head_size: int, base: float) -> Rotation:
     return Rotation(angles.cos(), angles.sin())
 
 
-def rotate(y: Tensor, heads: RotatedHeads, rotation: Rotation) -> Tensor:
+def rotate(y: Tensor, rotated: RotatedHeads, rotation: Rotation) -> Tensor:
     """`y` [batch, tokens, width] with its leading heads rotated."""
-    width = heads.count * heads.size
-    first, second = y[..., :width].unflatten(-1, (heads.count, heads.size)).float().chunk(2, -1)
+    width = rotated.heads * rotated.size
+    first, second = y[..., :width].unflatten(-1, (rotated.heads, rotated.size)).float().chunk(2, -1)
     cos, sin = rotation.cos[:, :, None], rotation.sin[:, :, None]
     turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
     return torch.cat([turned.flatten(-2).to(y.dtype), y[..., width:]], -1)

@@ -1,13 +1,15 @@
 """Moving camera frames to the GPU as they lie in memory, and describing them to the resize kernel."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from instanter.robots.letterbox import Letterbox, Taps
+from instanter.kernels.resample import resample
+from instanter.kernels.target import Target
+from instanter.robots.letterbox import FIXED_POINT_BITS, Letterbox
 
 FRAME_BYTES = 1080 * 1920 * 3
 """The room made at load for each camera. Larger frames make the buffers grow, once."""
@@ -16,8 +18,8 @@ FRAME_BYTES = 1080 * 1920 * 3
 class FrameUploader:
     def __init__(self, letterbox: Letterbox, cameras: int, device: torch.device) -> None:
         self._letterbox, self._device = letterbox, device
-        self._taps = lru_cache(maxsize=64)(self._upload_taps)
-        self._in_use: list[tuple[Tensor, Tensor]] = []
+        self._taps = lru_cache(maxsize=64)(partial(_upload_taps, letterbox, device))
+        self._in_use: list[list[Tensor]] = []
         self._allocate(cameras * FRAME_BYTES)
 
     def upload(self, frames: Sequence[np.ndarray], table: np.ndarray) -> None:
@@ -39,20 +41,23 @@ class FrameUploader:
             row[:] = (address, *staged.strides, *taps)
             start = end
 
+    def resize(self, target: Target, table: Tensor, out: Tensor) -> None:
+        """Letterbox the frames that the device's copy of `table` describes into `out` [..., size, size, 3]."""
+        bits = FIXED_POINT_BITS if self._letterbox.filter == "antialiased" else 0
+        resample(target, table, out, bars=self._letterbox.bars, bits=bits)
+
     def _allocate(self, size: int) -> None:
         self._pinned = torch.empty(size, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
         self._staging, self._frames = self._pinned.numpy(), torch.empty(size, dtype=torch.uint8, device=self._device)
 
-    def _upload_taps(self, height: int, width: int) -> tuple[Tensor, Tensor]:
-        def table(taps: Taps) -> Tensor:
-            return torch.from_numpy(np.column_stack([taps.first, taps.weights.view(np.int32)])).to(self._device)
 
-        rows, columns = self._letterbox.taps(height, width)
-        return table(rows), table(columns)
+def _upload_taps(letterbox: Letterbox, device: torch.device, height: int, width: int) -> list[Tensor]:
+    tables = [np.column_stack([taps.first, taps.weights.view(np.int32)]) for taps in letterbox.taps(height, width)]
+    return [torch.from_numpy(table).to(device) for table in tables]
 
 
 def _copy_in_memory_order(frame: np.ndarray, room: np.ndarray) -> np.ndarray:
-    """A copy of `frame` in `room`. Channels-first and BGR-flipped views stay so: reordering bytes is 20 times slower."""
+    """A copy of `frame` in `room`. Channels-first and BGR-flipped views stay so, since reordering is slow."""
     if frame.flags.c_contiguous:
         staged = room.reshape(frame.shape)
     else:

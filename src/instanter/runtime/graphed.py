@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from instanter.kernels.resample import FRAME_FIELDS, resample
+from instanter.kernels.resample import FRAME_FIELDS
 from instanter.kernels.target import Target
 from instanter.models.pipeline import Observation, Processor
 from instanter.runtime.binding import Binding
@@ -78,7 +78,7 @@ class GraphedEngine:
         batch, size, inputs = bucket.batch, self._letterbox.size, self._inputs.send()
         weight = next(self.sampler.model.parameters())
         pixels = weight.new_empty(batch, self._cameras, size, size, 3)
-        resample(self.binding.target, self._letterbox, inputs["frames"][: batch * self._cameras], pixels)
+        self._uploader.resize(self.binding.target, inputs["frames"][: batch * self._cameras], pixels)
         rest = (inputs[name][:batch] for name in ("lengths", "state", "noise"))
         actions = self.sampler(pixels, inputs["tokens"][:batch, : bucket.tokens], *rest)
         self._actions[:batch].copy_(actions, non_blocking=True)

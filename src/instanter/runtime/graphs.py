@@ -1,7 +1,9 @@
 """CUDA graphs for any model: one for each bucket of input sizes, all captured before the first call."""
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import Generic, TypeVar
+import gc
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -24,15 +26,25 @@ class Graphs(Generic[BucketT]):
                 work(bucket)  # Compiling and loading kernels cannot happen inside a capture.
                 stream.synchronize()
                 graph = self._graphs[bucket] = torch.cuda.CUDAGraph()
-                # Other threads may go on serving another model meanwhile.
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
+                with _capturing(graph, pool):
                     work(bucket)
-                finally:
-                    graph.capture_end()
                 graph.replay()  # The first replay uploads the graph.
             stream.synchronize()
 
     def replay(self, bucket: BucketT) -> None:
         """Queue the bucket's graph on the current stream."""
         self._graphs[bucket].replay()
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    """Unlike `torch.cuda.graph`, this never waits for the whole device, where other threads may be serving a model."""
+    collecting = gc.isenabled()
+    gc.disable()  # Destroying an old graph in the middle of a capture would spoil the capture.
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+        graph.capture_end()

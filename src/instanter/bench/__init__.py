@@ -1,0 +1,1 @@
+"""Measuring a policy: whole calls, stages, floors and accuracy, and tuning its kernels."""

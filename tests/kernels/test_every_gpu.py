@@ -1,0 +1,35 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from instanter.hardware import GPUS
+
+KERNELS = {"_activate", "_resample", "_rotate", "_stream", "flash", "matmul", "merge"}
+
+
+def cuda_13_assembler():
+    """The assembler inside Triton 3.6 does not know Thor."""
+    packaged = Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin/ptxas"
+    for path in filter(None, map(shutil.which, (packaged, "ptxas", "/usr/local/cuda/bin/ptxas"))):
+        if "sm_110" in subprocess.run([path, "--help"], capture_output=True, text=True).stdout:
+            return str(path)
+    pytest.skip("compiling for Thor needs CUDA 13's ptxas")
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_every_kernel_compiles_and_fits(arch, pytestconfig):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if arch == "thor":
+        environment["TRITON_PTXAS_BLACKWELL_PATH"] = cuda_13_assembler()
+    command = [sys.executable, "-m", "tests.kernels.compile_all", arch]
+    result = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    kernels = json.loads(result.stdout)
+    assert {name for name, _ in kernels} == KERNELS
+    assert [kernel for kernel in kernels if kernel[1] > GPUS[arch].shared_memory] == []

@@ -1,0 +1,102 @@
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import instanter
+from instanter.bench.generated import REDUCED, GeneratedPi
+from instanter.bench.inputs import random_calls
+from instanter.hardware import detect_arch
+from instanter.kernels.selftest import selftest
+from instanter.kernels.target import Target
+from instanter.runtime.loading import load_engine
+from instanter.runtime.opening import open_pipeline
+from instanter.runtime.policy import Policy
+from tests.golden import CASES, calls, load_options
+
+pytestmark = pytest.mark.gpu
+
+
+def rms(values):
+    return np.sqrt(np.mean(np.square(np.concatenate(values), dtype=np.float64)))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_golden_cases_err_at_most_twice_as_much_as_plain_bf16(case):
+    tuned = instanter.load_model(case / "checkpoint", **load_options(case))
+    _, pipeline = open_pipeline(case / "checkpoint", None, "torch", detect_arch(), load_options(case))
+    plain = Policy(pipeline.processor, load_engine(pipeline, detect_arch(), "bf16", plain=True))
+    ours, theirs = ([policy.predict(**call) - expected for call, expected in calls(case)] for policy in (tuned, plain))
+    print(case.name, "RMS", rms(ours), rms(theirs), "worst", np.abs(ours).max(), np.abs(theirs).max())
+    assert rms(ours) <= 2 * rms(theirs)
+    assert np.abs(ours).max() <= 2 * np.abs(theirs).max()
+
+
+@pytest.fixture(scope="module")
+def pipeline():
+    return GeneratedPi("pi05", REDUCED, views=2, tokens=16, chunk=10)
+
+
+@pytest.fixture(scope="module")
+def policy(pipeline):
+    return Policy(pipeline.processor, load_engine(pipeline, detect_arch(), "bf16"))
+
+
+@pytest.fixture(scope="module")
+def varied(pipeline):
+    """Both sides of bucket edges, and frames of changing size."""
+    shapes = {200: (224, 224), 3: (480, 640), 16: (97, 130), 17: (1200, 2000), 193: (640, 480), 64: (224, 224)}
+    return [random_calls(pipeline.processor, 1, tokens, frame)[0] for tokens, frame in shapes.items()]
+
+
+def test_any_prompt_and_frame_size_runs_without_capture_or_launch(pipeline, policy, varied):
+    with (
+        mock.patch.object(Target, "launch") as launch,
+        mock.patch.object(torch.cuda.CUDAGraph, "capture_begin") as begin,
+    ):
+        results = [policy.predict(**call, seed=1) for call in varied]
+    assert not launch.called and not begin.called
+    exact, plain = (
+        Policy(pipeline.processor, load_engine(pipeline, detect_arch(), precision, plain=True))
+        for precision in ("float32", "bf16")
+    )
+    for call, result in zip(varied, results, strict=True):
+        expected = exact.predict(**call, seed=1)
+        assert rms([result - expected]) <= 2 * rms([plain.predict(**call, seed=1) - expected])
+
+
+def test_results_repeat_bit_for_bit_whatever_came_before(policy, varied):
+    first = [policy.predict(**call, seed=1) for call in varied]
+    with pytest.raises(instanter.InstanterError, match="NaN"):
+        policy.predict(**varied[0], noise=np.full((10, 32), 3.4e38))
+    for _ in range(10):
+        again = [policy.predict(**call, seed=1) for call in reversed(varied)]
+        np.testing.assert_array_equal(first, again[::-1])
+
+
+def test_threads_get_their_own_results_while_another_model_loads(pipeline, policy, varied):
+    expected = [policy.predict(**call, seed=1) for call in varied[:3]]
+    loaded, results = threading.Event(), [[] for _ in expected]
+
+    def serve(call, seen):
+        while not loaded.is_set():
+            seen.append(policy.predict(**call, seed=1))
+
+    threads = [threading.Thread(target=serve, args=pair) for pair in zip(varied, results, strict=False)]
+    for thread in threads:
+        thread.start()
+    try:
+        other = Policy(pipeline.processor, load_engine(pipeline, detect_arch(), "bf16"))
+    finally:
+        loaded.set()
+        for thread in threads:
+            thread.join()
+    for seen, result in zip(results, expected, strict=True):
+        assert seen and all(np.array_equal(each, result) for each in seen)
+    np.testing.assert_array_equal(other.predict(**varied[0], seed=1), expected[0])
+
+
+def test_the_self_test_passes():
+    assert selftest() is None
