@@ -53,7 +53,10 @@ class Letterbox:
         if (height, width) == frame.shape[:2]:
             picture = frame
         elif self.filter == "antialiased":
-            picture = np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR))
+            # Width first, as in the Pillow 11 that openpi pins. In one call, Pillow 13 begins a tall frame with its
+            # height, and the rounding between the passes then differs by a level.
+            narrowed = Image.fromarray(frame).resize((width, len(frame)), Image.Resampling.BILINEAR)
+            picture = np.asarray(narrowed.resize((width, height), Image.Resampling.BILINEAR))
         else:
             picture = _blend(
                 _blend(frame, _two_taps(frame.shape[0], height)).swapaxes(0, 1), _two_taps(frame.shape[1], width)

@@ -112,7 +112,7 @@ def load_recipe(source: str | os.PathLike[str]) -> Recipe:
     if source in built_in_names():
         path = _BUILT_IN / f"{source}.yaml"
     elif not os.path.isfile(path):
-        if path.suffix or len(path.parts) > 1:
+        if path.suffix.lower() in (".yaml", ".yml", ".json") or len(path.parts) > 1:
             raise CheckpointError(f"there is no recipe file {path}")
         raise InputError(_unknown(str(source)))
     return validated(Recipe, _fields(path), f"recipe {source}")

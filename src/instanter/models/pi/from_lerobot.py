@@ -17,18 +17,17 @@ from instanter.robots.lerobot_steps import POSTPROCESSOR, PREPROCESSOR, NewLine,
 from instanter.robots.letterbox import Letterbox
 from instanter.robots.validation import validated
 
-_KNOWN_SWITCHES = {"use_amp", "use_peft", "use_relative_actions", "use_policy_training_preset"}
+_SWITCHES = {"use_amp", "use_peft", "use_relative_actions"}
 _FIRST_PORT = {"resize_imgs_with_padding", "proj_width", "adapt_to_pi_aloha"}
 """Fields that only the Pi0 of LeRobot 0.3 and before has."""
 
 
 class _Config(RobotConfig):
-    type: str
     chunk_size: PositiveInt = 50
     n_action_steps: PositiveInt | None = None
     num_inference_steps: PositiveInt = 10
     max_state_dim: PositiveInt = 32
-    image_resolution: list[int] = [224, 224]
+    image_resolution: tuple[int, int] = (224, 224)
 
 
 def is_lerobot(folder: Path, saved_config: dict[str, Any]) -> bool:
@@ -47,10 +46,10 @@ def setup_from_lerobot(
         raise CheckpointError(f"{folder} is a LeRobot folder, but lacks {missing}; copy all of pretrained_model/")
     config = validated(_Config, saved_config, str(folder / "config.json"))
     size = network.vision.image
-    if config.type != network.variant or config.image_resolution != [size, size]:
+    if config.image_resolution != (size, size):
         raise CheckpointError(
-            f"{folder}: config.json describes {config.type} at {config.image_resolution} pixels, "
-            f"but the tensors are those of {network.variant} at {[size, size]}"
+            f"{folder}: config.json has an image_resolution of {config.image_resolution}, "
+            f"but the tensors are for {size}x{size} pixels"
         )
     before, after = SavedSteps(folder / PREPROCESSOR), SavedSteps(folder / POSTPROCESSOR)
     old = version is not None and _is_0_4(version)
@@ -84,9 +83,9 @@ def _refuse_other_networks(folder: Path, saved_config: dict[str, Any]) -> None:
             f"{folder} holds the Pi0 of LeRobot 0.3 or before (config.json has {fields}), whose processing differs "
             "from every later version's and is not implemented. Run it with that LeRobot, or train with 0.4 or later"
         )
-    switches = [key for key in saved_config if key.startswith("use_") and key not in _KNOWN_SWITCHES]
-    if enabled := {key: saved_config[key] for key in (*switches, "rtc_training_max_delay") if saved_config.get(key)}:
-        raise CheckpointError(f"{folder}: config.json sets {enabled}, which changes the model and is not implemented")
+    # LeRobot adds features under this prefix, and switched off. One that is on and unknown here may change anything.
+    if unknown := [key for key, on in saved_config.items() if on and key.startswith("use_") and key not in _SWITCHES]:
+        raise CheckpointError(f"{folder}: config.json switches on {unknown}, which is not implemented")
 
 
 def _is_0_4(version: str) -> bool:

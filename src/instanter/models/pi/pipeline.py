@@ -36,7 +36,7 @@ class _PiPipeline(Pipeline):
         cameras: Sequence[str] | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         statistics: str | os.PathLike[str] | None = None,
-        base: str | os.PathLike[str] | None = None,
+        base: str | Path | None = None,
         steps: int | None = None,
         lerobot_version: str | None = None,
         float_range: Sequence[float] | None = None,
