@@ -8,7 +8,7 @@ from typing import Any, cast
 from pydantic import BaseModel, NonNegativeInt
 
 from instanter.checkpoints.files import read_arrays, read_object
-from instanter.errors import CheckpointError
+from instanter.errors import CheckpointError, InputError
 from instanter.robots.frames import Cameras
 from instanter.robots.joints import Joints, numbered
 from instanter.robots.lerobot_steps import Absolute, Feature, Normalizer, Relative, Rename, SavedSteps
@@ -78,6 +78,8 @@ def read_joints(
         raise CheckpointError(f"{folder}: config.json must have the features {STATE} and {ACTION}, found {found}")
     state = _scaling(config, before, statistics, STATE, config.input_features[STATE])
     action = _scaling(config, after, statistics, ACTION, config.output_features[ACTION])
+    if statistics and state.mode == action.mode == "identity":
+        raise InputError(f"statistics does not apply to {folder}, whose saved steps normalise nothing")
     # A fine-tune inherits its base model's padded state feature; the statistics have the robot's width.
     declared = config.input_features[STATE].shape, config.output_features[ACTION].shape
     if declared[0] not in ([state.width], [padded_width]) or declared[1] != [action.width]:

@@ -47,13 +47,8 @@ def read_scaling(path: Path, key: str, mode: Mode, width: int, padded_width: int
     Statistics may run on past the vector, over padding. Those at the network's full `padded_width` may also cover other
     robots of a mixed data set. Any other extra column is a joint that the recipe has left out.
     """
-    groups = read_object(path).get("norm_stats")
-    if not isinstance(groups, dict):
-        raise CheckpointError(f"{path} is not an openpi statistics file: it has no 'norm_stats' section")
-    if not isinstance(groups.get(key), dict):
-        raise CheckpointError(f"{path} has no statistics for {key!r}, only for {list(groups)}")
-    first, second = read_pair(groups[key], mode, f"{path}: {key}")
-    used = int(np.flatnonzero((first != 0) | (second != 0)).max(initial=-1)) + 1
+    first, second = _read(path, key, mode)
+    used = used_columns(path, key, mode)
     if len(first) < width or (used > width and len(first) != padded_width):
         raise CheckpointError(
             f"the recipe has {width} columns of {key}, but {path} has statistics for {len(first)}. "
@@ -62,3 +57,18 @@ def read_scaling(path: Path, key: str, mode: Mode, width: int, padded_width: int
     if key == "actions" and not used:
         raise CheckpointError(f"{path}: the statistics of the actions are all zero")
     return Scaling.openpi(mode, first[:width], second[:width])
+
+
+def used_columns(path: Path, key: str, mode: Mode) -> int:
+    """The width of the statistics without their trailing zeros."""
+    first, second = _read(path, key, mode)
+    return int(np.flatnonzero((first != 0) | (second != 0)).max(initial=-1)) + 1
+
+
+def _read(path: Path, key: str, mode: Mode) -> tuple[np.ndarray, np.ndarray]:
+    groups = read_object(path).get("norm_stats")
+    if not isinstance(groups, dict):
+        raise CheckpointError(f"{path} is not an openpi statistics file: it has no 'norm_stats' section")
+    if not isinstance(groups.get(key), dict):
+        raise CheckpointError(f"{path} has no statistics for {key!r}, only for {list(groups)}")
+    return read_pair(groups[key], mode, f"{path}: {key}")

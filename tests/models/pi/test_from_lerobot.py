@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from instanter.errors import CheckpointError
+from instanter.errors import CheckpointError, InputError
 from instanter.models.pi.pipeline import Pi0Pipeline, Pi05Pipeline
 from tests.golden import ROOT, calls
 
@@ -92,6 +92,8 @@ def test_relative_steps_are_obeyed_under_either_name(folder):
 def test_identity_needs_no_statistics(folder):
     for file, step in ((BEFORE, "normalizer"), (AFTER, "unnormalizer")):
         set_step(folder / file, step, norm_map={"STATE": "IDENTITY", "ACTION": "IDENTITY"})
+    with pytest.raises(InputError, match="statistics does not apply"):
+        opened(folder, statistics=folder / STATISTICS)
     (folder / STATISTICS).unlink()
     _, state, actions = round_trip(folder)
     assert (state[:6], actions[0]) == (next(calls(CASE))[0]["state"].tolist(), [0.5] * 6)
@@ -192,3 +194,14 @@ def test_real_saved_steps_are_understood(folder, reference_data):
     for name, target in (("pi05_pre.json", BEFORE), ("pi05_post.json", AFTER)):
         shutil.copyfile(reference_data / "policies/lerobot-processors" / name, folder / target)
     assert round_trip(folder) == expected
+
+
+def test_an_adapter_takes_its_weights_from_the_base_and_its_processing_from_its_own_folder(folder):
+    expected = round_trip(folder)
+    (folder / "model.safetensors").unlink()
+    shutil.copytree(ROOT / "lerobot-peft-adapter/checkpoint", folder, dirs_exist_ok=True)
+    base = ROOT / "pi05-lerobot-so101/checkpoint"
+    assert round_trip(folder, base=base) == expected
+    described = opened(folder, base=base).describe()
+    assert described["adapters_merged"] > 0
+    assert described["statistics"]["source"].startswith(str(folder))

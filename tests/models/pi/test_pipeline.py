@@ -141,6 +141,13 @@ def test_padded_statistics_leave_the_padding_zero_and_out_of_the_prompt(tmp_path
     assert "State: 0 0 0 0 0 0 0 0;" in text
 
 
+def test_padded_statistics_of_a_wider_robot_are_pointed_out(tmp_path):
+    assert opened(PI0).notices == ()
+    (notice,) = opened(PI0, recipe=recipe_file(tmp_path, extends="pi0_libero", joints=6, relative=[])).notices
+    assert "6 columns of actions" in notice
+    assert "statistics for 7" in notice
+
+
 def test_a_state_is_needed_exactly_when_it_is_used(tmp_path):
     assert not opened(LIBERO).processor.spec.uses_state
     assert encode(LIBERO, state=None).tokens.tolist() == encode(LIBERO).tokens.tolist()

@@ -14,7 +14,7 @@ from instanter.robots.adapters import ADAPTERS
 from instanter.robots.frames import Cameras
 from instanter.robots.joints import Joints
 from instanter.robots.letterbox import Letterbox
-from instanter.robots.norm_stats import asset_files, find_statistics, read_scaling
+from instanter.robots.norm_stats import asset_files, find_statistics, read_scaling, used_columns
 from instanter.robots.recipe import likely_recipes, load_recipe
 from instanter.robots.scaling import Mode
 from instanter.robots.validation import validated
@@ -66,6 +66,12 @@ def setup_from_recipe(
         anchored_to="restored",
         adapter=ADAPTERS[recipe.adapter],
     )
+    notices = tuple(
+        f"The recipe has {len(names)} columns of {key}, but {path} has statistics for {used}. Assuming that the "
+        "model was trained on a mix of robots, or with a constant column. If not, the recipe is the wrong one."
+        for key, names in (("state", recipe.state_names), ("actions", recipe.joints))
+        if (used := used_columns(path, key, mode)) != len(names)
+    )
     state_in_prompt = pi05 and recipe.state_in_prompt is not False
     return Setup(
         cameras=Cameras(tuple(recipe.cameras), tuple(recipe.unused_cameras)),
@@ -75,6 +81,7 @@ def setup_from_recipe(
         horizon=recipe.horizon,
         steps=saved.num_inference_steps,
         default_prompt=recipe.default_prompt,
+        notices=notices,
         origin={"recipe": str(source), "statistics": str(path), "conventions": {"stack": "openpi"}},
     )
 
