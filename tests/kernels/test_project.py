@@ -22,14 +22,12 @@ SITES = {
     "biased residual": ProjectSite(33, 1100, 40, bias=True, residual=True),
     "gated residual": ProjectSite(10, 512, 64, residual=True, gate=True),
 }
-TILE = {"rows": 16, "columns": 32, "depth": 128, "splits": 4, "stages": 0, "warps": 4, "ways": 1, "swap": 0}
+TILE = {"rows": 16, "columns": 32, "depth": 128, "splits": 4, "stages": 0, "warps": 4}
 FORMS = {
     "cublas": (CublasProject(), {}),
     "default": (TritonProject(), None),
     "resident": (TritonProject(), TILE),
     "pipelined": (TritonProject(), TILE | {"rows": 64, "depth": 32, "splits": 3, "stages": 3}),
-    "swapped": (TritonProject(), TILE | {"columns": 64, "swap": 1}),
-    "by warp": (TritonProject(), TILE | {"ways": 4}),
 }
 
 

@@ -1,6 +1,8 @@
 """`instanter bench`: how long `predict` takes, where the time goes, and how far off the result is."""
 
 import re
+import sys
+from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
@@ -33,7 +35,8 @@ def bench(
     from instanter.bench.report import benchmark
 
     shape = (int(size[1]), int(size[2]))
-    report = benchmark(checkpoint, views=views, tokens=tokens, chunk=chunk, frame=shape, calls=calls, **flags)
+    with redirect_stdout(sys.stderr):
+        report = benchmark(checkpoint, views=views, tokens=tokens, chunk=chunk, frame=shape, calls=calls, **flags)
     (print_json if as_json else _print)(report)
     error = report["error"]
     if error and not error["tuned"] <= 2 * error["plain"]:

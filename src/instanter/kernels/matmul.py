@@ -14,32 +14,15 @@ def _load(
     start: tl.tensor,
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
-    WAYS: tl.constexpr,
     RAGGED: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tl.tensor:
-    """`DEPTH` columns of the given rows: [rows, DEPTH], or [WAYS, rows, DEPTH / WAYS]."""
-    if WAYS == 1:
-        k = start + tl.arange(0, DEPTH)[None, :]
-        pointers, mask = rows[:, None] + k, valid[:, None]
-    else:
-        k = start + tl.arange(0, WAYS)[:, None, None] * (DEPTH // WAYS) + tl.arange(0, DEPTH // WAYS)[None, None, :]
-        pointers, mask = rows[None, :, None] + k, valid[None, :, None]
+    """`DEPTH` columns of the given rows."""
+    k = start + tl.arange(0, DEPTH)[None, :]
+    mask = valid[:, None]
     if RAGGED:
         mask = mask & (k < INPUTS)
-    return tl.load(pointers, mask, 0, eviction_policy=EVICT)
-
-
-@triton.jit
-def _accumulate(total: tl.tensor, x: tl.tensor, w: tl.tensor, WAYS: tl.constexpr, SWAP: tl.constexpr) -> tl.tensor:
-    x = x.to(w.dtype)
-    if WAYS > 1:
-        total = tl.dot(x, tl.trans(w, 0, 2, 1), total)
-    elif SWAP:
-        total = tl.dot(w, tl.trans(x), total)
-    else:
-        total = tl.dot(x, tl.trans(w), total)
-    return total
+    return tl.load(rows[:, None] + k, mask, 0, eviction_policy=EVICT)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -63,16 +46,13 @@ def matmul(
     CHUNKS: tl.constexpr,
     RESIDENT: tl.constexpr,
     PREFETCH: tl.constexpr,
-    WAYS: tl.constexpr,
-    SWAP: tl.constexpr,
     EVICT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """One program gives ROWS x COLUMNS of `x @ weight.T` over CHUNKS x DEPTH inputs, into `out[split]`.
 
     RESIDENT loads all of the program's weights before waiting for `x`; otherwise PREFETCH lines of each weight row
-    are brought to L2 and the loop is pipelined. SWAP computes the transpose, so that few rows can still use wgmma,
-    whose left operand needs 64. WAYS gives each warp its own part of the inputs.
+    are brought to L2 and the loop is pipelined.
     """
     admit_next(CHAINED)
     m = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -95,7 +75,7 @@ def matmul(
     if RESIDENT:
         slabs = ()
         for chunk in tl.static_range(CHUNKS):
-            slabs += (_load(weight_rows, has_n, start + chunk * DEPTH, INPUTS, DEPTH, WAYS, RAGGED, EVICT),)  # type: ignore[assignment]
+            slabs += (_load(weight_rows, has_n, start + chunk * DEPTH, INPUTS, DEPTH, RAGGED, EVICT),)  # type: ignore[assignment]
     elif PREFETCH > 0:
         lines = tl.minimum(start + tl.minimum(tl.arange(0, PREFETCH) * 64, CHUNKS * DEPTH - 1), INPUTS - 1)
         prefetch(weight + tl.where(has_n, n, 0)[:, None] * INPUTS + lines[None, :], CHAINED)
@@ -108,27 +88,18 @@ def matmul(
         angle = m[:, None] * (HEAD // 2) + (pair % (HEAD // 2))[None, :]
         turned = has_m[:, None] & (pair < ROTATED * HEAD // 2)[None, :]
         c, s = tl.load(cos + angle, turned, 1), tl.load(sin + angle, turned, 0)
-    if WAYS > 1:
-        y = tl.zeros([WAYS, ROWS, COLUMNS], tl.float32)
-    elif SWAP:
-        y = tl.zeros([COLUMNS, ROWS], tl.float32)
-    else:
-        y = tl.zeros([ROWS, COLUMNS], tl.float32)
+    y = tl.zeros([ROWS, COLUMNS], tl.float32)
     if RESIDENT:
         parts = ()
         for chunk in tl.static_range(CHUNKS):
-            parts += (_load(x_rows, has_m, start + chunk * DEPTH, INPUTS, DEPTH, WAYS, RAGGED, ""),)  # type: ignore[assignment]
+            parts += (_load(x_rows, has_m, start + chunk * DEPTH, INPUTS, DEPTH, RAGGED, ""),)  # type: ignore[assignment]
         for chunk in tl.static_range(CHUNKS):
-            y = _accumulate(y, parts[chunk], slabs[chunk], WAYS, SWAP)
+            y = tl.dot(parts[chunk].to(weight.dtype.element_ty), tl.trans(slabs[chunk]), y)
     else:
         for chunk in range(CHUNKS):
-            part = _load(x_rows, has_m, start + chunk * DEPTH, INPUTS, DEPTH, WAYS, RAGGED, "")
-            slab = _load(weight_rows, has_n, start + chunk * DEPTH, INPUTS, DEPTH, WAYS, RAGGED, EVICT)
-            y = _accumulate(y, part, slab, WAYS, SWAP)
-    if WAYS > 1:
-        y = tl.sum(y, 0)
-    elif SWAP:
-        y = tl.trans(y)
+            part = _load(x_rows, has_m, start + chunk * DEPTH, INPUTS, DEPTH, RAGGED, "")
+            slab = _load(weight_rows, has_n, start + chunk * DEPTH, INPUTS, DEPTH, RAGGED, EVICT)
+            y = tl.dot(part.to(slab.dtype), tl.trans(slab), y)
     if bias is not None:
         y += offset[None, :]
 
