@@ -21,8 +21,7 @@ from instanter.bench.report import measure
 from instanter.bench.timing import call_times, summary
 from instanter.hardware import detect_arch
 from instanter.kernels.target import Target
-from instanter.runtime.loading import load_engine
-from instanter.runtime.policy import Policy
+from instanter.runtime.loading import load_policy
 
 SHAPES = {"Pi0.5 Small": ("pi05", 2, 48, 10), "Pi0.5 Large": ("pi05", 3, 200, 50), "Pi0": ("pi0", 3, 48, 50)}
 
@@ -41,7 +40,7 @@ def against_yardstick(variant: str, views: int, tokens: int, chunk: int) -> dict
 def larger_frames() -> dict[str, Any]:
     """Three views at both sizes, in alternate calls so that both meet the same clocks."""
     pipeline = GeneratedPi("pi05", FULL, 3, 200, 50)
-    policy = Policy(pipeline.processor, load_engine(pipeline, detect_arch(), "bf16"))
+    policy = load_policy(pipeline, detect_arch(), "bf16")
     small, large = (random_calls(pipeline.processor, 100, 200, frame) for frame in ((224, 224), (480, 640)))
     times = call_times(policy.predict, [call for pair in zip(small, large, strict=True) for call in pair], 200)
     return {"224x224": summary(times[::2]), "480x640": summary(times[1::2])}
@@ -55,7 +54,7 @@ def megabytes() -> dict[str, float]:
 def soak(count: int) -> dict[str, Any]:
     """Every call has a new prompt and state, and the length goes round three buckets."""
     pipeline, lengths = GeneratedPi("pi05", FULL, 2, 48, 10), (48, 61, 77)
-    policy = Policy(pipeline.processor, load_engine(pipeline, detect_arch(), "bf16"))
+    policy = load_policy(pipeline, detect_arch(), "bf16")
     groups = [random_calls(pipeline.processor, -(-count // len(lengths)), length) for length in lengths]
     calls = [call for turn in zip(*groups, strict=True) for call in turn]
     first = call_times(policy.predict, calls, 1)[0]

@@ -18,7 +18,7 @@ from instanter.hardware import detect_arch
 from instanter.kernels.selection import read_table, write_table
 from instanter.kernels.target import Target
 from instanter.runtime.binding import Binding
-from instanter.runtime.loading import load_engine
+from instanter.runtime.loading import load_policy
 from instanter.runtime.sampling import FlowSampler
 
 
@@ -39,7 +39,7 @@ def tune(path: Path, shapes: list[str]) -> None:
     candidates = compile_candidates(sites.values(), target)
     logging.info("compiled %d candidates for %d sites", sum(map(len, candidates.values())), len(candidates))
     for pipeline, tokens in jobs:
-        model = load_engine(pipeline, target.arch, "bf16", plain=True).sampler.model
+        model = load_policy(pipeline, target.arch, "bf16", plain=True)._engine.sampler.model
         binding = Binding(model, target, table=table)
         for name, work in stages(FlowSampler(model, 1), pipeline.processor, tokens).items():
             waiting = {site: choices for site, choices in candidates.items() if site.key not in table}

@@ -12,9 +12,8 @@ from PIL import Image
 
 from instanter.hardware import detect_arch
 from instanter.runtime.inspection import kernel_plan
-from instanter.runtime.loading import load_engine
+from instanter.runtime.loading import load_policy
 from instanter.runtime.opening import open_pipeline
-from instanter.runtime.policy import Policy
 from tests.fullsize import write_checkpoint
 from tests.golden import ROOT
 
@@ -58,7 +57,7 @@ def test_run_errs_at_most_twice_as_much_as_plain_bf16(shapes, recipe, statistics
     def by_plain_pytorch(precision):
         gc.collect()
         torch.cuda.empty_cache()
-        policy = Policy(pipeline.processor, load_engine(pipeline, detect_arch(), precision, plain=True))
+        policy = load_policy(pipeline, detect_arch(), precision, plain=True)
         return policy.predict(images, "pick up the red cube", state, seed=1)
 
     exact, plain = by_plain_pytorch("float32"), by_plain_pytorch("bf16")

@@ -6,14 +6,29 @@ from typing import TYPE_CHECKING, Any
 from instanter.errors import CheckpointError, HardwareError, InputError, InstanterError
 
 if TYPE_CHECKING:
+    from instanter.robots.guidance import Guidance
     from instanter.robots.spec import PolicySpec
     from instanter.runtime.loading import load_model
     from instanter.runtime.policy import Policy
 
 __version__ = "0.1.0"
-__all__ = ["CheckpointError", "HardwareError", "InputError", "InstanterError", "Policy", "PolicySpec", "load_model"]
+__all__ = [
+    "CheckpointError",
+    "Guidance",
+    "HardwareError",
+    "InputError",
+    "InstanterError",
+    "Policy",
+    "PolicySpec",
+    "load_model",
+]
 
-_HOMES = {"load_model": "runtime.loading", "Policy": "runtime.policy", "PolicySpec": "robots.spec"}
+_HOMES = {
+    "Guidance": "robots.guidance",
+    "load_model": "runtime.loading",
+    "Policy": "runtime.policy",
+    "PolicySpec": "robots.spec",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,9 +11,8 @@ from instanter.bench.inputs import random_calls
 from instanter.hardware import detect_arch
 from instanter.kernels.selftest import selftest
 from instanter.kernels.target import Target
-from instanter.runtime.loading import load_engine
+from instanter.runtime.loading import load_policy
 from instanter.runtime.opening import open_pipeline
-from instanter.runtime.policy import Policy
 from tests.golden import CASES, calls, load_options
 
 pytestmark = pytest.mark.gpu
@@ -27,7 +26,7 @@ def rms(values):
 def test_golden_cases_err_at_most_twice_as_much_as_plain_bf16(case):
     tuned = instanter.load_model(case / "checkpoint", **load_options(case))
     _, pipeline = open_pipeline(case / "checkpoint", None, "torch", detect_arch(), load_options(case))
-    plain = Policy(pipeline.processor, load_engine(pipeline, detect_arch(), "bf16", plain=True))
+    plain = load_policy(pipeline, detect_arch(), "bf16", plain=True)
     ours, theirs = ([policy.predict(**call) - expected for call, expected in calls(case)] for policy in (tuned, plain))
     print(case.name, "RMS", rms(ours), rms(theirs), "worst", np.abs(ours).max(), np.abs(theirs).max())
     assert rms(ours) <= 2 * rms(theirs)
@@ -41,7 +40,7 @@ def pipeline():
 
 @pytest.fixture(scope="module")
 def policy(pipeline):
-    return Policy(pipeline.processor, load_engine(pipeline, detect_arch(), "bf16"))
+    return load_policy(pipeline, detect_arch(), "bf16")
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +57,7 @@ def test_any_prompt_and_frame_size_runs_without_capture_or_launch(pipeline, poli
     ):
         results = [policy.predict(**call, seed=1) for call in varied]
     assert not launch.called and not begin.called
-    exact, plain = (
-        Policy(pipeline.processor, load_engine(pipeline, detect_arch(), precision, plain=True))
-        for precision in ("float32", "bf16")
-    )
+    exact, plain = (load_policy(pipeline, detect_arch(), precision, plain=True) for precision in ("float32", "bf16"))
     for call, result in zip(varied, results, strict=True):
         expected = exact.predict(**call, seed=1)
         assert rms([result - expected]) <= 2 * rms([plain.predict(**call, seed=1) - expected])
@@ -88,7 +84,7 @@ def test_threads_get_their_own_results_while_another_model_loads(pipeline, polic
     for thread in threads:
         thread.start()
     try:
-        other = Policy(pipeline.processor, load_engine(pipeline, detect_arch(), "bf16"))
+        other = load_policy(pipeline, detect_arch(), "bf16")
     finally:
         loaded.set()
         for thread in threads:

@@ -47,7 +47,7 @@ def test_noise_may_be_a_batched_tensor_and_is_left_unchanged(policy, call):
     [
         ({"noise": np.zeros((10, 7))}, r"expected shape \(10, 32\), found \(10, 7\)"),
         ({"noise": np.full((10, 32), np.nan)}, "finite"),
-        ({"noise": "loud"}, "expected numbers"),
+        ({"noise": "loud"}, "expected an array of numbers"),
         ({"noise": np.zeros((10, 32)), "seed": 1}, "not both"),
         ({"seed": -1}, "whole number"),
         ({"seed": 1.5}, "whole number"),

@@ -15,7 +15,7 @@ from instanter.bench.timing import call_times, graph_ms, host_ms, summary
 from instanter.errors import HardwareError, InputError
 from instanter.hardware import resolve_hardware
 from instanter.models.pipeline import Pipeline
-from instanter.runtime.loading import load_engine
+from instanter.runtime.loading import load_policy
 from instanter.runtime.opening import is_tuned, open_pipeline, resolve_precision
 from instanter.runtime.policy import Policy
 
@@ -68,8 +68,7 @@ def measure(
     processor, on_gpu = pipeline.processor, arch != "cpu"
     tokens = max(len(processor.encode(**call).tokens) for call in inputs)
     start = time.perf_counter()
-    engine = load_engine(pipeline, arch, precision, progress=None)
-    policy = Policy(processor, engine)
+    policy = load_policy(pipeline, arch, precision, progress=None)
     report: dict[str, Any] = {
         "config": pipeline.config,
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",
@@ -85,21 +84,23 @@ def measure(
         "memory_gb": round(torch.cuda.memory_reserved() / 1e9, 2) if on_gpu else None,
     }
     clock = graph_ms if on_gpu else host_ms
-    report["stages_ms"] = {name: clock(work) for name, work in stages(engine.sampler, processor, tokens).items()}
+    report["stages_ms"] = {
+        name: clock(work) for name, work in stages(policy._engine.sampler, processor, tokens).items()
+    }
     actions = _actions(policy, inputs)
-    del engine, policy
+    del policy
     _release()
     tuned = is_tuned(arch, precision)
     report["floor_ms"] = floors_ms(pipeline, arch, tokens) if tuned else None
     report["plain_ms"] = report["error"] = None
     if tuned:
-        plain = Policy(processor, load_engine(pipeline, arch, precision, plain=True))
+        plain = load_policy(pipeline, arch, precision, plain=True)
         plain_actions = _actions(plain, inputs)
         report["plain_ms"] = summary(call_times(plain.predict, inputs, 3))
         del plain
         _release()
         try:
-            exact = _actions(Policy(processor, load_engine(pipeline, arch, "float32")), inputs)
+            exact = _actions(load_policy(pipeline, arch, "float32"), inputs)
         except HardwareError:  # The float32 model does not fit this GPU.
             return report
         report["error"] = {"tuned": _rms(actions - exact), "plain": _rms(plain_actions - exact), "actions": _rms(exact)}

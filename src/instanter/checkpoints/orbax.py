@@ -36,7 +36,7 @@ class Orbax:
         self._keys = _keys(metadata, path / "_METADATA")
         self._driver = "zarr3" if metadata.get("use_zarr3") else "zarr"
         self._context, self._mapped = _context()
-        self._store: dict[str, Any] = {"driver": "file", "path": f"{path.absolute()}/"}
+        self._store: dict[str, Any] = {"driver": "file", "path": f"{path.resolve()}/"}
         ocdbt = metadata.get("use_ocdbt") or any(path.glob("*ocdbt*")) or (path / "d").is_dir()
         if ocdbt:
             _check_ocdbt(path, self._store)

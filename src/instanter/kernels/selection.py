@@ -33,7 +33,8 @@ class Choice:
 
 
 def choose(site: Site, target: Target, table: Table) -> Choice:
-    reasons = {each: each.declines(site, target) for each in IMPLEMENTATIONS[type(site)]}
+    refusal = "it has no backward pass" if site.differentiated else None
+    reasons = {each: refusal or each.declines(site, target) for each in IMPLEMENTATIONS[type(site)]}
     declined = {each.name: reason for each, reason in reasons.items() if reason is not None}
     willing = {each.name: each for each, reason in reasons.items() if reason is None}
     name, tiling = table.get(site.key, ("", {}))

@@ -15,8 +15,12 @@ Example = tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]
 
 
 def size_class(count: int) -> int:
-    """Counts in one class share a tuning entry: 16, 32, 64, 128, then the multiples of 128."""
-    return max(16, 1 << (count - 1).bit_length()) if count <= 128 else -(-count // 128) * 128
+    """Counts in one class share a tuning entry: powers of two from 16, and multiples of 128 up to 1024."""
+    return -(-count // 128) * 128 if 128 < count <= 1024 else max(16, 1 << (count - 1).bit_length())
+
+
+def _differentiated(*inputs: Stream | None) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class ProjectSite:
     gate: bool = False
     per_sample: bool = False
     """Whether the modulation or the gate differs within the batch."""
+    differentiated: bool = False
 
     @classmethod
     def of(
@@ -60,6 +65,7 @@ class ProjectSite:
             residual=residual is not None,
             gate=gate is not None,
             per_sample=any(vector.numel() != vector.shape[-1] for vector in vectors),
+            differentiated=_differentiated(x, residual),
         )
 
     @property
@@ -113,6 +119,7 @@ class AttendSite:
     """The context's capacity."""
     padded: bool = False
     leading: int = 0
+    differentiated: bool = False
 
     @classmethod
     def of(
@@ -127,7 +134,9 @@ class AttendSite:
     ) -> "AttendSite":
         batch, tokens, heads, size = q.shape
         slots = 0 if context is None else context.keys.shape[1]
-        return cls(batch, tokens, heads, k.shape[2], size, slots, lengths is not None, op.leading)
+        return cls(
+            batch, tokens, heads, k.shape[2], size, slots, lengths is not None, op.leading, _differentiated(q, k, v)
+        )
 
     @property
     def rows(self) -> int:

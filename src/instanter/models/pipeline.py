@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from instanter.errors import InputError
 from instanter.robots.letterbox import Letterbox
 from instanter.robots.spec import PolicySpec
 
@@ -50,6 +51,10 @@ class Processor(ABC):
     @abstractmethod
     def decode(self, actions: np.ndarray, observation: Observation) -> np.ndarray:
         """The network's [horizon, action width] to a new float32 [steps, joints] in robot units."""
+
+    def encode_actions(self, actions: np.ndarray, observation: Observation) -> np.ndarray:
+        """The inverse of `decode`, [steps, joints], with NaN where there is none. Real-time chunking needs it."""
+        raise InputError("this model does not take guidance")
 
 
 class Pipeline(ABC):

@@ -16,6 +16,10 @@ class Adapter:
     def actions_to_robot(self, actions: np.ndarray) -> np.ndarray:
         return actions
 
+    def actions_to_model(self, actions: np.ndarray) -> np.ndarray:
+        """The inverse of `actions_to_robot`."""
+        return actions
+
 
 class Aloha(Adapter):
     """Two ALOHA arms, each six joints and a gripper, in the convention of Physical Intelligence's base models.
@@ -47,6 +51,11 @@ class Aloha(Adapter):
     def actions_to_robot(self, actions: np.ndarray) -> np.ndarray:
         actions = actions * self._SIGNS
         actions[:, self._GRIPPERS] = _share(actions[:, self._GRIPPERS] + self._MODEL_ANGLES[0], *self._MOTOR_ANGLES)
+        return actions
+
+    def actions_to_model(self, actions: np.ndarray) -> np.ndarray:
+        actions, (low, high) = actions * self._SIGNS, self._MOTOR_ANGLES
+        actions[:, self._GRIPPERS] = actions[:, self._GRIPPERS] * (high - low) + low - self._MODEL_ANGLES[0]
         return actions
 
 

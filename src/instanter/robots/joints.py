@@ -69,6 +69,11 @@ class Joints:
             restored += anchor
         return self.adapter.actions_to_robot(restored).astype(np.float32, order="C")
 
+    def encode_actions(self, actions: np.ndarray, anchor: np.ndarray | None) -> np.ndarray:
+        """The inverse of `decode`, unpadded. Given a newer anchor, it re-anchors relative actions."""
+        adapted = self.adapter.actions_to_model(actions.astype(np.float64))
+        return self.action_scaling.unrestore(adapted if anchor is None else adapted - anchor)
+
     @property
     def _expected(self) -> str:
         return f"{len(self.state_names)} values ({', '.join(self.state_names)})"

@@ -1,34 +1,44 @@
 """The two ways to run a sampler on prepared observations: op by op in plain PyTorch, or as one CUDA graph."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from instanter.models.pipeline import Observation
 from instanter.robots.letterbox import Letterbox
+from instanter.runtime.request import Pull, Request
 from instanter.runtime.sampling import FlowSampler
 
 
 class Engine(Protocol):
     sampler: FlowSampler
+    max_batch: int
 
-    def infer(self, observations: Sequence[Observation], noise: np.ndarray) -> np.ndarray:
-        """Normalised actions, a new float32 array shaped like `noise`: [batch, horizon, action width]."""
+    def infer(self, requests: Sequence[Request]) -> np.ndarray:
+        """Normalised actions, a new float32 array [requests, horizon, action width]."""
 
 
 class PlainEngine:
     """The unbound model: the CPU's engine, and the oracle for the graphed one."""
 
-    def __init__(self, sampler: FlowSampler, letterbox: Letterbox) -> None:
-        self.sampler, self._letterbox = sampler, letterbox
+    def __init__(self, sampler: FlowSampler, letterbox: Letterbox, max_batch: int = 1) -> None:
+        self.sampler, self._letterbox, self.max_batch = sampler, letterbox, max_batch
 
     @torch.no_grad()
-    def infer(self, observations: Sequence[Observation], noise: np.ndarray) -> np.ndarray:
-        pixels = np.array([[self._letterbox.apply(frame) for frame in each.frames] for each in observations])
-        lengths = np.array([len(each.tokens) for each in observations], np.int32)
-        tokens = np.stack([np.pad(each.tokens, (0, lengths.max() - len(each.tokens))) for each in observations])
-        state = np.stack([each.state for each in observations])
-        inputs = (torch.tensor(array, device=self.sampler.device) for array in (pixels, tokens, lengths, state, noise))
-        return self.sampler(*inputs).cpu().numpy()
+    def infer(self, requests: Sequence[Request]) -> np.ndarray:
+        observations = [each.observation for each in requests]
+        pixels = [[self._letterbox.apply(frame) for frame in each.frames] for each in observations]
+        lengths = [len(each.tokens) for each in observations]
+        tokens = [np.pad(each.tokens, (0, max(lengths) - len(each.tokens))) for each in observations]
+        inputs = (pixels, tokens, lengths, [each.state for each in observations], [each.noise for each in requests])
+        pulls = None
+        if any(each.pull for each in requests):
+            nothing = np.zeros_like(requests[0].noise)
+            slack = Pull(nothing, nothing, np.zeros(self.sampler.steps, np.float32))
+            target, weights, strengths = zip(*(each.pull or slack for each in requests), strict=True)
+            pulls = self._stack(target), self._stack(weights), self._stack(strengths)
+        return self.sampler(*map(self._stack, inputs), pulls=pulls).cpu().numpy()  # type: ignore[misc]
+
+    def _stack(self, items: Sequence[Any]) -> torch.Tensor:
+        return torch.from_numpy(np.array(items)).to(self.sampler.device)

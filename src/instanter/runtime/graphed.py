@@ -1,4 +1,4 @@
-"""The GPU engine: resize, vision, prefix and every denoising step in one CUDA graph for each prompt length bucket."""
+"""The GPU engine: resize, vision, prefix and every denoising step in one CUDA graph for each bucket."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -8,19 +8,31 @@ import torch
 
 from instanter.kernels.resample import FRAME_FIELDS
 from instanter.kernels.target import Target
-from instanter.models.pipeline import Observation, Processor
+from instanter.models.pipeline import Processor
 from instanter.runtime.binding import Binding
 from instanter.runtime.frames import FrameUploader
 from instanter.runtime.graphs import Graphs
+from instanter.runtime.request import Request
 from instanter.runtime.sampling import FlowSampler
 from instanter.runtime.staging import Staging
-
-TOKEN_STEP = 16
 
 
 class Bucket(NamedTuple):
     batch: int
     tokens: int
+
+
+def buckets(max_batch: int, max_tokens: int, *, coarse: bool) -> list[Bucket]:
+    """Smallest first. Every batch size has its own, since a sample of padding costs as much as a real one.
+
+    Lengths go in steps of 16 for a lone request, and of 64 otherwise or if `coarse`, which keeps loading short.
+    """
+    steps = {batch: 64 if coarse or batch > 1 else 16 for batch in range(1, max_batch + 1)}
+    return [
+        Bucket(batch, tokens)
+        for batch, step in steps.items()
+        for tokens in (*range(step, max_tokens, step), max_tokens)
+    ]
 
 
 class GraphedEngine:
@@ -32,13 +44,14 @@ class GraphedEngine:
         sampler: FlowSampler,
         processor: Processor,
         target: Target,
+        max_batch: int = 1,
         track: Callable[[list[Bucket]], Iterable[Bucket]] = iter,
     ) -> None:
-        self.sampler, self.binding = sampler, Binding(sampler.model, target)
+        self.sampler, self.binding, self.max_batch = sampler, Binding(sampler.model, target), max_batch
         self._letterbox, self._cameras = processor.letterbox, len(processor.spec.cameras)
         model, device, longest = sampler.model, sampler.device, processor.max_tokens
-        self._buckets = [Bucket(1, tokens) for tokens in (*range(TOKEN_STEP, longest, TOKEN_STEP), longest)]
-        batch, chunk = self._buckets[-1].batch, (model.horizon, model.action_width)
+        self._buckets = buckets(max_batch, longest, coarse=sampler.jacobian)
+        batch, chunk = max_batch, (model.horizon, model.action_width)
         self._stream = torch.cuda.Stream(device)
         self._stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(self._stream):
@@ -50,6 +63,9 @@ class GraphedEngine:
                 lengths=((batch,), torch.int32),
                 state=((batch, model.state_width), torch.float32),
                 noise=((batch, *chunk), torch.float32),
+                target=((batch, *chunk), torch.float32),
+                weights=((batch, *chunk), torch.float32),
+                strengths=((batch, sampler.steps), torch.float32),
             )
             self._actions = torch.zeros(batch, *chunk, pin_memory=True)
             black = np.zeros((self._letterbox.size, self._letterbox.size, 3), np.uint8)
@@ -57,18 +73,19 @@ class GraphedEngine:
             self._inputs.host["lengths"][:] = 1
         self._graphs = Graphs(self._work, track(self._buckets[::-1]), self._stream)
 
-    def infer(self, observations: Sequence[Observation], noise: np.ndarray) -> np.ndarray:
-        count, longest = len(observations), max(len(each.tokens) for each in observations)
-        bucket = next(each for each in self._buckets if each.batch >= count and each.tokens >= longest)
+    def infer(self, requests: Sequence[Request]) -> np.ndarray:
+        count, longest = len(requests), max(len(each.observation.tokens) for each in requests)
+        bucket = next(each for each in self._buckets if each.batch == count and each.tokens >= longest)
         host = self._inputs.host
         with torch.cuda.stream(self._stream):
             try:
-                self._uploader.upload([frame for each in observations for frame in each.frames], host["frames"])
+                self._uploader.upload([frame for each in requests for frame in each.observation.frames], host["frames"])
                 host["tokens"][:] = 0
-                for index, each in enumerate(observations):
-                    host["tokens"][index, : len(each.tokens)] = each.tokens
-                    host["lengths"][index], host["state"][index] = len(each.tokens), each.state
-                host["noise"][:count] = noise
+                for index, each in enumerate(requests):
+                    tokens = each.observation.tokens
+                    host["tokens"][index, : len(tokens)], host["lengths"][index] = tokens, len(tokens)
+                    host["state"][index], host["noise"][index] = each.observation.state, each.noise
+                    host["target"][index], host["weights"][index], host["strengths"][index] = each.pull or (0, 0, 0)
                 self._graphs.replay(bucket)
             finally:  # Even after an interrupt, the next call must find the buffers idle.
                 self._stream.synchronize()
@@ -79,6 +96,8 @@ class GraphedEngine:
         weight = next(self.sampler.model.parameters())
         pixels = weight.new_empty(batch, self._cameras, size, size, 3)
         self._uploader.resize(self.binding.target, inputs["frames"][: batch * self._cameras], pixels)
-        rest = (inputs[name][:batch] for name in ("lengths", "state", "noise"))
-        actions = self.sampler(pixels, inputs["tokens"][:batch, : bucket.tokens], *rest)
+        tokens, lengths, state, noise, target, weights, strengths = (
+            inputs[name][:batch] for name in ("tokens", "lengths", "state", "noise", "target", "weights", "strengths")
+        )
+        actions = self.sampler(pixels, tokens[:, : bucket.tokens], lengths, state, noise, (target, weights, strengths))
         self._actions[:batch].copy_(actions, non_blocking=True)

@@ -1,22 +1,27 @@
 """`Policy`: camera frames, a prompt and the joint state in, a chunk of actions out."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from instanter.errors import InputError, InstanterError
 from instanter.models.pipeline import Processor
+from instanter.robots.guidance import Guidance
+from instanter.robots.recording import Record, Recorder
 from instanter.robots.spec import PolicySpec
 from instanter.runtime.engines import Engine
+from instanter.runtime.request import Request, pull_of, starting_noise
 
 
 class Policy:
     """Made by `instanter.load_model`. Threads may share one; their calls take turns."""
 
-    def __init__(self, processor: Processor, engine: Engine) -> None:
-        self._processor, self._engine = processor, engine
+    def __init__(
+        self, processor: Processor, engine: Engine, fingerprint: str, recorder: Recorder | None = None
+    ) -> None:
+        self._processor, self._engine, self._fingerprint, self._recorder = processor, engine, fingerprint, recorder
         self._noise_shape = (engine.sampler.model.horizon, engine.sampler.model.action_width)
         self._random, self._lock = np.random.default_rng(), threading.Lock()
 
@@ -24,6 +29,16 @@ class Policy:
     def spec(self) -> PolicySpec:
         """The cameras, joint names and horizon."""
         return self._processor.spec
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the weights, the same on every device, at every precision and in every file layout."""
+        return self._fingerprint
+
+    @property
+    def max_batch(self) -> int:
+        """The most requests that `run` takes at once."""
+        return self._engine.max_batch
 
     def predict(
         self,
@@ -33,36 +48,63 @@ class Policy:
         *,
         noise: Any = None,
         seed: int | None = None,
+        guidance: Guidance | None = None,
     ) -> np.ndarray:
         """The next actions, float32 [steps, joints], in robot units.
 
         `images` maps camera names to uint8 RGB frames of any size, HWC or CHW. `state` is flat, in robot units.
         Sampling starts from `noise` [horizon, padded action width], from noise drawn with `seed` (the same on every
-        device), or from fresh noise.
+        device), or from fresh noise. `guidance` makes the chunk continue the one being executed.
         """
-        observation = self._processor.encode(images, prompt, state)
-        start = self._starting_noise(noise, seed)
-        with self._lock:
-            (normalised,) = self._engine.infer([observation], start[None])
-        actions = self._processor.decode(normalised, observation)
-        if not np.isfinite(actions).all():
-            raise InstanterError("the actions came out as NaN or infinite; check the size of the state and the noise")
-        return actions
+        (result,) = self.run([self.prepare(images, prompt, state, noise=noise, seed=seed, guidance=guidance)])
+        if isinstance(result, InstanterError):
+            raise result
+        return result
 
-    def _starting_noise(self, noise: Any, seed: int | None) -> np.ndarray:
-        if noise is None:
-            if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0):
-                raise InputError(f"seed: expected a whole number from 0 up, found {seed!r}")
-            random = self._random if seed is None else np.random.default_rng(seed)
-            return random.standard_normal(self._noise_shape, np.float32)
-        if seed is not None:
-            raise InputError("give either noise or seed, not both")
-        try:
-            array = np.asarray(noise.detach().float().cpu() if hasattr(noise, "detach") else noise, np.float32)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"noise: expected numbers of shape {self._noise_shape}: {error}") from None
-        if array.shape not in (self._noise_shape, (1, *self._noise_shape)):
-            raise InputError(f"noise: expected shape {self._noise_shape}, found {array.shape}")
-        if not np.isfinite(array).all():
-            raise InputError("noise: expected finite numbers, found NaN or infinity")
-        return array.reshape(self._noise_shape)
+    def prepare(
+        self,
+        images: Mapping[str, Any],
+        prompt: str | None = None,
+        state: Any = None,
+        *,
+        noise: Any = None,
+        seed: int | None = None,
+        guidance: Guidance | None = None,
+    ) -> Request:
+        """The first half of `predict`: every check, and all work on the host. It never waits for a running batch."""
+        processor, shape = self._processor, self._noise_shape
+        observation = processor.encode(images, prompt, state)
+        start = starting_noise(noise, seed, shape, self._random)
+        pull = (
+            None if guidance is None else pull_of(guidance, processor, observation, shape, self._engine.sampler.times)
+        )
+        return Request(processor, observation, start, pull, {"prompt": prompt, "state": state, "guidance": guidance})
+
+    def run(self, requests: Sequence[Request]) -> list[np.ndarray | InstanterError]:
+        """The second half, for up to `max_batch` requests as one batch. Each gets what it would get alone, to rounding.
+
+        A request whose actions are not finite gets an error in their place, so that it spoils no other.
+        """
+        if len(requests) > self.max_batch:
+            raise InputError(
+                f"this policy was loaded with max_batch={self.max_batch}, and got {len(requests)} requests"
+            )
+        if not all(isinstance(each, Request) and each.owner is self._processor for each in requests):
+            raise InputError("a policy runs only requests from its own prepare()")
+        if not requests:
+            return []
+        with self._lock:
+            chunks = self._engine.infer(requests)
+        return [self._finish(request, chunk) for request, chunk in zip(requests, chunks, strict=True)]
+
+    def _finish(self, request: Request, chunk: np.ndarray) -> np.ndarray | InstanterError:
+        with np.errstate(over="ignore", invalid="ignore"):
+            actions = self._processor.decode(chunk, request.observation)
+        if self._recorder is not None:
+            images = dict(zip(self.spec.cameras, request.observation.frames, strict=True))
+            self._recorder.write(
+                Record(images, noise=request.noise, actions=actions, fingerprint=self.fingerprint, **request.given)
+            )
+        if not np.isfinite(actions).all():
+            return InstanterError("the actions came out as NaN or infinite; check the size of the state and the noise")
+        return actions

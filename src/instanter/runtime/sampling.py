@@ -1,25 +1,54 @@
-"""The flow-matching sampler: Euler steps from noise at time 1 to actions at time 0."""
+"""The flow-matching sampler: Euler steps from noise at time 1 to actions at time 0, with optional guidance."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from instanter.models.flow import FlowModel
 
+Pulls = tuple[Tensor, Tensor, Tensor]
+"""A batch's `Pull`: targets and weights shaped like the actions, and strengths [batch, steps]."""
+
 
 class FlowSampler:
-    def __init__(self, model: FlowModel[Any], steps: int) -> None:
-        self.model, self.steps = model, steps
+    """With `jacobian`, guidance is carried back through the network as in the paper. LeRobot's form leaves that out."""
+
+    def __init__(self, model: FlowModel[Any], steps: int, *, jacobian: bool = False) -> None:
+        self.model, self.steps, self.jacobian = model, steps, jacobian
         self.device = next(model.parameters()).device
-        times = 1 - torch.arange(steps, dtype=torch.float64, device=self.device) / steps
-        self.conditions = model.schedule(times).split(1)
+        self.times = 1 - np.arange(steps) / steps
+        self.conditions = model.schedule(torch.tensor(self.times, device=self.device)).split(1)
 
-    def __call__(self, pixels: Tensor, tokens: Tensor, lengths: Tensor, state: Tensor, noise: Tensor) -> Tensor:
-        return self.denoise(self.model.prefill(self.model.encode(pixels), tokens, lengths, state), noise)
+    def __call__(
+        self, pixels: Tensor, tokens: Tensor, lengths: Tensor, state: Tensor, noise: Tensor, pulls: Pulls | None = None
+    ) -> Tensor:
+        return self.denoise(self.model.prefill(self.model.encode(pixels), tokens, lengths, state), noise, pulls)
 
-    def denoise(self, prefix: Any, actions: Tensor) -> Tensor:
-        """`actions` stays in float32 whatever the model's precision."""
-        for condition in self.conditions:
-            actions = torch.add(actions, self.model.step(prefix, actions, condition), alpha=-1 / self.steps)
+    def denoise(self, prefix: Any, actions: Tensor, pulls: Pulls | None = None) -> Tensor:
+        """`actions` stays in float32 whatever the model's precision. Weights of zero give the unguided result."""
+        if pulls is not None:
+            target, weights, strengths = pulls
+            gains = (strengths.t()[:, :, None, None] * weights).unbind()
+        for index, (time, condition) in enumerate(zip(self.times.tolist(), self.conditions, strict=True)):
+            if pulls is None:
+                velocity = self.model.step(prefix, actions, condition)
+            else:
+                velocity = self._guided(prefix, actions, time, condition, target, gains[index])
+            actions = torch.add(actions, velocity, alpha=-1 / self.steps)
         return actions
+
+    def _guided(
+        self, prefix: Any, actions: Tensor, time: float, condition: Tensor, target: Tensor, gain: Tensor
+    ) -> Tensor:
+        """The velocity, bent so that the chunk it points at moves towards the target."""
+        with torch.set_grad_enabled(self.jacobian):
+            actions = actions.detach().requires_grad_(self.jacobian)
+            velocity = self.model.step(prefix, actions, condition)
+            clean = torch.add(actions, velocity, alpha=-time)
+        miss = clean.detach() - target
+        if not self.jacobian:
+            return torch.addcmul(velocity, gain, miss)
+        with torch.autograd.set_multithreading_enabled(False):  # A graph is captured on one thread.
+            return velocity.detach() + torch.autograd.grad(clean, actions, gain * miss)[0]

@@ -84,6 +84,9 @@ class PiProcessor(Processor):
     def decode(self, actions: np.ndarray, observation: Observation) -> np.ndarray:
         return self._setup.joints.decode(actions, observation.anchor)
 
+    def encode_actions(self, actions: np.ndarray, observation: Observation) -> np.ndarray:
+        return self._setup.joints.encode_actions(actions, observation.anchor)
+
     def _tokens(self, prompt: str | None, state: np.ndarray) -> np.ndarray:
         task = self.spec.default_prompt if prompt is None else prompt
         if task is None:

@@ -1,0 +1,59 @@
+"""Streaming a checkpoint's tensors into a model's parameters, checking and hashing them on the way."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from instanter.errors import CheckpointError
+
+_PIECE = 1 << 24
+"""Tensors are converted and hashed this many values at a time, which bounds the scratch memory."""
+
+
+def fill(
+    model: nn.Module,
+    weights: Iterator[tuple[str, Tensor]],
+    device: str,
+    dtype: torch.dtype,
+    advance: Callable[[int], None],
+) -> str:
+    """Set each parameter exactly once, telling `advance` its size. Returns the weights' fingerprint."""
+    waiting = {name: parameter.shape for name, parameter in model.named_parameters()}
+    sums, digests = {}, {}
+    for name, tensor in weights:
+        shape = waiting.pop(name, None)
+        if shape != tensor.shape:
+            expected = "no such tensor" if shape is None else list(shape)
+            raise CheckpointError(f"{name}: expected {expected}, found {list(tensor.shape)}")
+        parameter = nn.Parameter(torch.empty(tensor.shape, dtype=dtype, device=device), requires_grad=False)
+        digests[name] = [
+            _digest(to.copy_(piece.to(device))) for to, piece in zip(*map(_pieces, (parameter, tensor)), strict=True)
+        ]
+        sums[name] = parameter.sum(dtype=torch.float32)
+        owner, _, leaf = name.rpartition(".")
+        model.get_submodule(owner).register_parameter(leaf, parameter)
+        advance(parameter.numel())
+        del tensor
+    if waiting:
+        raise CheckpointError(f"the checkpoint gave no tensor for: {', '.join(waiting)}")
+    for name, total in sums.items():
+        if not total.isfinite():
+            raise CheckpointError(f"the weights of {name} hold NaN or infinity; the checkpoint is damaged or diverged")
+    ordered = torch.cat([digest for name in sorted(digests) for digest in digests[name]])
+    return hashlib.sha256(ordered.cpu().numpy().tobytes()).hexdigest()[:32]
+
+
+def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    tensor = torch.atleast_2d(tensor)
+    return tensor.split(max(1, len(tensor) * _PIECE // max(1, tensor.numel())))
+
+
+def _digest(piece: Tensor) -> Tensor:
+    """Row and column sums of the bf16 bit patterns. Exact on any device, and cheap where the weights already are.
+
+    They tell checkpoints apart, but are no defence against one made to deceive. Recordings store their hash.
+    """
+    bits = piece.bfloat16().view(torch.int16).flatten(1).int()
+    return torch.cat([bits.sum(0, dtype=torch.int32), bits.sum(1, dtype=torch.int32)])
