@@ -1,4 +1,4 @@
-"""Write this GPU's tuning table for the given shapes, each MODEL,VIEWS,TOKENS,CHUNK.
+"""Write this GPU's tuning table for the given shapes, each MODEL,VIEWS,TOKENS,CHUNK[,BATCH].
 
     python -m benchmarks.tune src/instanter/kernels/tables/sm90.json pi05,2,48,10 pi05,3,200,50
 
@@ -28,22 +28,22 @@ def tune(path: Path, shapes: list[str]) -> None:
     jobs, sites = [], {}
     for shape in shapes:
         variant, *sizes = shape.split(",")
-        views, tokens, chunk = map(int, sizes)
+        views, tokens, chunk, batch = [*map(int, sizes), 1][:4]
         pipeline = GeneratedPi(variant, FULL, views, tokens, chunk)
         with torch.device("meta"):
             model = pipeline.build()
             planner = Binding(model, target, dry=True)
-            for work in stages(FlowSampler(model, 1), pipeline.processor, tokens).values():
+            for work in stages(FlowSampler(model, 1), pipeline.processor, tokens, batch).values():
                 sites = {site.key: site for site in sites_of(planner, work) if site.key not in table} | sites
-        jobs.append((pipeline, tokens))
+        jobs.append((pipeline, tokens, batch))
     candidates = compile_candidates(sites.values(), target)
     logging.info("compiled %d candidates for %d sites", sum(map(len, candidates.values())), len(candidates))
-    for pipeline, tokens in jobs:
+    for pipeline, tokens, batch in jobs:
         model = load_policy(pipeline, target.arch, "bf16", plain=True)._engine.sampler.model
         binding = Binding(model, target, table=table)
-        for name, work in stages(FlowSampler(model, 1), pipeline.processor, tokens).items():
+        for name, work in stages(FlowSampler(model, 1), pipeline.processor, tokens, batch).items():
             waiting = {site: choices for site, choices in candidates.items() if site.key not in table}
-            tune_stage(binding, work, waiting, repeats=20 if name == "denoise" else 5)
+            tune_stage(binding, work, waiting, repeats=20 if name == "denoise" else max(1, 5 // batch))
             write_table(path, table)
 
 

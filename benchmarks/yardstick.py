@@ -5,6 +5,7 @@ It has random weights, no masks, no processing and precomputed modulation, so a 
     python -m benchmarks.yardstick VIEWS TOKENS CHUNK
 """
 
+import statistics
 import sys
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from instanter.bench.timing import graph_ms
+from instanter.runtime.graphs import Graphs
 
 
 def normal(*shape: int, std: float = 0.02) -> Tensor:
@@ -111,7 +112,15 @@ def yardstick_ms(views: int, tokens: int, chunk: int) -> float:
         return actions
 
     assert infer().isfinite().all()
-    return graph_ms(infer, 50)
+    graphs, times = Graphs(lambda _: infer(), [0], torch.cuda.Stream()), []
+    for _ in range(50):  # Each replay starts on an idle GPU, as a call of `predict` does.
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graphs.replay(0)
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def test_every_keyword_has_a_flag(owner):
     parameters = inspect.signature(function).parameters.values()
     keywords = {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
     flags = set(inspect.signature(model_flags(lambda flags: None)).parameters)
-    assert keywords and keywords - flags <= {"progress"}
+    assert keywords and keywords - flags <= {"progress", "max_batch"}  # The second is a flag of `serve` alone.
 
 
 @pytest.mark.parametrize(

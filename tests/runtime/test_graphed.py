@@ -96,3 +96,27 @@ def test_threads_get_their_own_results_while_another_model_loads(pipeline, polic
 
 def test_the_self_test_passes():
     assert selftest() is None
+
+
+@pytest.mark.parametrize("jacobian", [False, True])
+def test_guided_batches_give_each_request_what_it_gets_alone(pipeline, varied, jacobian):
+    tuned, plain, exact = (
+        load_policy(pipeline, detect_arch(), precision, plain=plain, max_batch=3, jacobian=jacobian)
+        for precision, plain in (("bf16", False), ("bf16", True), ("float32", True))
+    )
+    previous = exact.predict(**varied[0], seed=9)
+    guidances = [None, *(instanter.Guidance(previous[skip:], delay=skip) for skip in range(1, len(varied)))]
+    requests = [call | {"seed": 1, "guidance": guidance} for call, guidance in zip(varied, guidances, strict=True)]
+    expected = np.array([exact.predict(**request) for request in requests])
+    bound = 2 * rms([plain.predict(**request) for request in requests] - expected)
+    with mock.patch.object(torch.cuda.CUDAGraph, "capture_begin") as begin:
+        for size in (1, 2, 3):
+            prepared = [tuned.prepare(**request) for request in requests]
+            results = [each for start in range(0, 6, size) for each in tuned.run(prepared[start : start + size])]
+            assert rms(results - expected) <= bound
+        broken = tuned.prepare(**varied[0], noise=np.full((10, 32), 3.4e38))
+        failure, *others = tuned.run([broken, *prepared[1:3]])
+    assert not begin.called
+    assert isinstance(failure, instanter.InstanterError)
+    np.testing.assert_array_equal(others, results[1:3])
+    assert tuned.fingerprint == exact.fingerprint

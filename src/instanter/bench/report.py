@@ -40,6 +40,8 @@ def benchmark(
     """Without a checkpoint, weights are generated: at full size on a GPU, reduced on a CPU."""
     arch = resolve_hardware(hardware)
     precision = resolve_precision(precision, arch)
+    if "jacobian" in options or "record" in options:
+        raise InputError("bench times plain calls: leave out jacobian and record")
     pipeline: Pipeline
     if checkpoint is None:
         if options:

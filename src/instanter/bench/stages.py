@@ -16,13 +16,13 @@ Stages = dict[str, Callable[[], Any]]
 def stages(sampler: FlowSampler, processor: Processor, tokens: int, batch: int = 1) -> Stages:
     """`denoise` is all of the sampler's steps."""
     model = sampler.model
-    pixels, ids, lengths, state, noise = example_inputs(model, processor, tokens, batch)
+    pixels, ids, lengths, state, noise, pulls = example_inputs(model, processor, tokens, batch, sampler.steps)
     pictures = model.encode(pixels)
     prefix = model.prefill(pictures, ids, lengths, state)
     return {
         "vision": lambda: model.encode(pixels),
         "prefix": lambda: model.prefill(pictures, ids, lengths, state),
-        "denoise": lambda: sampler.denoise(prefix, noise),
+        "denoise": lambda: sampler.denoise(prefix, noise, pulls),
     }
 
 

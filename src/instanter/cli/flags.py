@@ -43,6 +43,12 @@ def _declared(
         str | None, _flag("Accept float frames, with these values for black and white.", "LOW,HIGH")
     ] = None,
     steps: Annotated[int | None, _flag("Denoising steps. The checkpoint's by default.", "N")] = None,
+    jacobian: Annotated[
+        bool | None,
+        typer.Option("--jacobian", help="Guide chunks as the paper does, which is slower.", rich_help_panel="Model"),
+    ] = None,
+    record: Annotated[str | None, _flag("Keep the latest calls in this folder, for run --replay.", "DIR")] = None,
+    record_limit_mb: Annotated[float | None, _flag("The recording's size; 1000 by default.", "MB")] = None,
     option: Annotated[
         list[str] | None, _flag("Any other option; VALUE is JSON or plain text. May be repeated.", "KEY=VALUE")
     ] = None,

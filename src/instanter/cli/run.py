@@ -5,15 +5,19 @@ import logging
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 import instanter
+from instanter.cli import replay as replaying
 from instanter.cli.console import print_json, show, stdout, table
 from instanter.cli.files import output_path, read_array, read_picture, read_state, replacing
 from instanter.cli.flags import AsJson, Checkpoint, model_flags, named_values
+from instanter.errors import InputError
+from instanter.robots.recording import record_files
 
 _GAP = 2
 
@@ -31,16 +35,22 @@ def run(
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Draw the same noise, and so the same actions, each time.")] = None,
     noise: Annotated[str | None, typer.Option(metavar="FILE", help="The noise itself, as .npy or .json.")] = None,
+    replay: Annotated[str | None, typer.Option(metavar="PATH", help="A recording, or one record, to repeat.")] = None,
     output: Annotated[str | None, typer.Option(metavar="FILE", help="Write the actions as .npy or .json.")] = None,
     as_json: AsJson = False,
     *,
     flags: dict[str, Any],
 ) -> None:
-    """Turn pictures, a prompt and a state into actions, in robot units."""
+    """Turn pictures, a prompt and a state into actions, in robot units. Or repeat the calls of a recording."""
+    path = None if output is None else output_path(output, (".npy", ".json"))
+    if replay is not None:
+        if image or any(value is not None for value in (prompt, state, seed, noise, flags.get("record"))):
+            raise InputError("--replay goes with none of --image, --prompt, --state, --seed, --noise and --record")
+        _replay(checkpoint, flags, replay, path, as_json)
+        return
     images = {name: read_picture(file) for name, file in named_values("--image", "NAME=FILE", image).items()}
     state_array = None if state is None else read_state(state)
     noise_array = None if noise is None else read_array(noise)
-    path = None if output is None else output_path(output, (".npy", ".json"))
 
     with redirect_stdout(sys.stderr):
         policy = instanter.load_model(checkpoint, **flags)
@@ -48,16 +58,39 @@ def run(
 
     result = {"joint_names": list(policy.spec.joint_names), "actions": actions.tolist()}
     if path is not None:
-        with replacing(path) as file:
-            if path.suffix.lower() == ".npy":
-                np.save(file, actions)
-            else:
-                file.write(json.dumps(result).encode() + b"\n")
-        logging.getLogger("instanter").info("wrote %d steps of %d joints to %s", *actions.shape, path)
+        _write(path, actions, result)
     if as_json:
         print_json(result)
     elif path is None:
         _print_table(actions, policy.spec.joint_names)
+
+
+def _replay(checkpoint: str, flags: dict[str, Any], recording: str, path: Path | None, as_json: bool) -> None:
+    files = record_files(recording)
+    with redirect_stdout(sys.stderr):
+        policy = instanter.load_model(checkpoint, **flags)
+        results = replaying.replay(policy, files)
+    if as_json or path is not None:
+        listed = [each | {"actions": each["actions"].tolist()} if "actions" in each else each for each in results]
+        report = {"joint_names": list(policy.spec.joint_names), "records": listed}
+    if as_json:
+        print_json(report)
+    else:
+        replaying.print_replay(results)
+    replaying.raise_failures(results)
+    if path is not None:
+        _write(path, np.stack([each["actions"] for each in results]), report)
+
+
+def _write(path: Path, actions: np.ndarray, result: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, actions)
+        else:
+            file.write(json.dumps(result).encode() + b"\n")
+    logging.getLogger("instanter").info(
+        "wrote %d steps of %d joints to %s", actions[..., 0].size, actions.shape[-1], path
+    )
 
 
 def _print_table(actions: np.ndarray, joint_names: Sequence[str]) -> None:

@@ -55,7 +55,8 @@ class Recorder:
 
     def __init__(self, folder: str | os.PathLike[str], limit: int) -> None:
         self._folder, self._limit, self._lock = Path(folder).expanduser().absolute(), limit, threading.Lock()
-        self._unfinished = self._folder / f".{uuid.uuid4().hex[:8]}.unfinished"
+        self._writer = uuid.uuid4().hex[:8]
+        self._unfinished = self._folder / f".{self._writer}.unfinished"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._unfinished.touch()
@@ -82,6 +83,8 @@ class Recorder:
             raise OSError(f"one record takes {len(data)} bytes, and the limit is {self._limit}")
         if self._kept is None:  # Not before: a policy that this one replaces may record until then.
             self._kept = deque((path, path.stat().st_size) for path in _records_in(self._folder))
+            for left_by_a_kill in self._folder.glob(".????????.unfinished"):
+                left_by_a_kill.unlink(missing_ok=True)
             self._size = sum(size for _, size in self._kept)
             self._latest = int(self._kept[-1][0].name[:20]) if self._kept else 0
         while self._size + len(data) > self._limit:
@@ -89,7 +92,7 @@ class Recorder:
             oldest.unlink(missing_ok=True)
             self._size -= size
         self._latest = max(time_ns, self._latest + 1)  # Names keep their order when the clock is set back.
-        path = self._folder / f"{self._latest:020}-{self._unfinished.stem[1:]}.record"
+        path = self._folder / f"{self._latest:020}-{self._writer}.record"
         self._unfinished.write_bytes(data)
         self._unfinished.replace(path)
         self._kept.append((path, len(data)))

@@ -70,7 +70,7 @@ class Scaling:
         return ((values + 1) / 2 if self._ranged else values) * self.multiplier + self.offset
 
     def unrestore(self, values: np.ndarray) -> np.ndarray:
-        """The inverse of `restore`. NaN in columns that never moved in training, where rounding has erased the value."""
+        """The inverse of `restore`. NaN in columns that never moved in training, where rounding erases the value."""
         moves = self.multiplier > 1e-5 * np.maximum(1, np.abs(self.offset))
         scaled = (values - self.offset) / np.where(moves, self.multiplier, np.nan)
         return scaled * 2 - 1 if self._ranged else scaled

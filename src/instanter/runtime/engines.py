@@ -31,14 +31,16 @@ class PlainEngine:
         pixels = [[self._letterbox.apply(frame) for frame in each.frames] for each in observations]
         lengths = [len(each.tokens) for each in observations]
         tokens = [np.pad(each.tokens, (0, max(lengths) - len(each.tokens))) for each in observations]
-        inputs = (pixels, tokens, lengths, [each.state for each in observations], [each.noise for each in requests])
+        state, noise, stack = [each.state for each in observations], [each.noise for each in requests], self._stack
         pulls = None
         if any(each.pull for each in requests):
             nothing = np.zeros_like(requests[0].noise)
             slack = Pull(nothing, nothing, np.zeros(self.sampler.steps, np.float32))
             target, weights, strengths = zip(*(each.pull or slack for each in requests), strict=True)
-            pulls = self._stack(target), self._stack(weights), self._stack(strengths)
-        return self.sampler(*map(self._stack, inputs), pulls=pulls).cpu().numpy()  # type: ignore[misc]
+            pulls = stack(target), stack(weights), stack(strengths)
+        return (
+            self.sampler(stack(pixels), stack(tokens), stack(lengths), stack(state), stack(noise), pulls).cpu().numpy()
+        )
 
     def _stack(self, items: Sequence[Any]) -> torch.Tensor:
         return torch.from_numpy(np.array(items)).to(self.sampler.device)

@@ -12,7 +12,7 @@ from instanter.hardware import ARCHS, detect_arch
 from instanter.models.flow import FlowModel
 from instanter.models.pipeline import Pipeline, Processor
 from instanter.runtime.opening import PRECISIONS, is_tuned, open_pipeline, resolve_precision
-from instanter.runtime.sampling import FlowSampler
+from instanter.runtime.sampling import FlowSampler, Pulls
 
 
 def inspect_checkpoint(
@@ -22,6 +22,7 @@ def inspect_checkpoint(
     framework: str = "torch",
     hardware: str = "auto",
     precision: str = "auto",
+    jacobian: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """The plan is for `hardware`, present or not; under "auto", for this machine's GPU or else for an H100."""
@@ -44,11 +45,11 @@ def inspect_checkpoint(
         "hardware": arch,
         "hardware_detected": arch in (present, "cpu"),
         "precision": precision,
-        "plan": kernel_plan(pipeline, arch, precision),
+        "plan": kernel_plan(pipeline, arch, precision, jacobian=jacobian),
     }
 
 
-def kernel_plan(pipeline: Pipeline, arch: str, precision: str) -> list[dict[str, Any]]:
+def kernel_plan(pipeline: Pipeline, arch: str, precision: str, *, jacobian: bool = False) -> list[dict[str, Any]]:
     """Each site's implementation at the longest prompt."""
     if not is_tuned(arch, precision):
         plain = {"implementation": "plain PyTorch", "tiling": {}, "tuned": False, "declined": {}}
@@ -57,20 +58,25 @@ def kernel_plan(pipeline: Pipeline, arch: str, precision: str) -> list[dict[str,
     from instanter.runtime.binding import Binding
 
     with torch.device("meta"), torch.no_grad():
-        model = pipeline.build().to(PRECISIONS[precision])
+        model = pipeline.build().to(PRECISIONS[precision]).requires_grad_(False)
         binding = Binding(model, Target.of(arch), dry=True)
-        FlowSampler(model, 1)(*example_inputs(model, pipeline.processor, pipeline.processor.max_tokens))
+        inputs = example_inputs(model, pipeline.processor, pipeline.processor.max_tokens)
+        FlowSampler(model, 1, jacobian=jacobian)(*inputs)
     return binding.plan()
 
 
-def example_inputs(model: FlowModel[Any], processor: Processor, tokens: int, batch: int = 1) -> tuple[Tensor, ...]:
+def example_inputs(
+    model: FlowModel[Any], processor: Processor, tokens: int, batch: int = 1, steps: int = 1
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Pulls]:
     """Random arguments for a `FlowSampler`, on the model's device."""
     size, weight = processor.letterbox.size, next(model.parameters())
+    chunk = (batch, model.horizon, model.action_width)
     with torch.device(weight.device):
         return (
             torch.rand(batch, len(processor.spec.cameras), size, size, 3, dtype=weight.dtype) * 2 - 1,
             torch.randint(16, (batch, tokens), dtype=torch.int32),
             torch.full((batch,), tokens, dtype=torch.int32),
             torch.randn(batch, model.state_width),
-            torch.randn(batch, model.horizon, model.action_width),
+            torch.randn(chunk),
+            (torch.randn(chunk), torch.rand(chunk), torch.rand(batch, steps)),
         )
