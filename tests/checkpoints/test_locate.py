@@ -26,6 +26,8 @@ FILES = [
     "longer/checkpoints/002/pretrained_model/model.safetensors",
     "two/model.safetensors",
     "two/ema.safetensors",
+    "two/model-00001-of-00001.safetensors",
+    "two/params/_METADATA",
     "renamed/towel.safetensors",
     "plugin/notes.txt",
     "plugin/0/table.csv",
@@ -71,6 +73,7 @@ def home(tmp_path, monkeypatch):
             (typed, f"{REPOSITORY}/snapshots/{NEW}")
             for typed in (REPOSITORY, f"{REPOSITORY}/snapshots/{NEW}/model.safetensors", "lab/towel", "hf://lab/towel")
         ),
+        ("lab/towel/", f"{REPOSITORY}/snapshots/{NEW}"),
         ("lab/towel@v1", f"{REPOSITORY}/snapshots/{OLD}"),
         *(
             (typed, ".cache/openpi/openpi-assets/checkpoints/pi05_base")
@@ -91,7 +94,11 @@ def test_paths_as_people_type_them(home, typed, meant):
     [
         ("many", r"several checkpoints.*\n.*many/9000\n.*many/10000$"),
         ("longer", r"several checkpoints.*\n.*001\n.*002\n.*last$"),
-        ("two/ema.safetensors", "beside ema.safetensors lies model.safetensors"),
+        ("two/ema.safetensors", "beside ema.safetensors lies .*model.safetensors"),
+        ("two/model-00001-of-00001.safetensors", "Remove the stale one"),
+        ("two/params", "move it away to load params"),
+        ("two/params/_METADATA", "move it away to load params"),
+        ("~models/towel", "no file or folder"),
         ("plugin/notes.txt", "Give the checkpoint's folder"),
         ("many/900", "no file or folder .*many/900.*holds 9000"),
         ("~/opnepi/run", "no file or folder .*holds openpi"),

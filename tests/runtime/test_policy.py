@@ -94,3 +94,22 @@ def test_progress_is_drawn_on_stderr_only(capsys, monkeypatch):
     load(progress=True)
     printed = capsys.readouterr()
     assert "Reading weights" in printed.err and not printed.out
+
+
+def test_a_path_through_a_parent_folder_loads():
+    case = ROOT / "pi05-openpi-aloha"
+    policy = instanter.load_model(case / "tokenizer/../checkpoint", hardware="cpu", **load_options(case))
+    assert policy.spec.horizon == 50
+
+
+def test_loading_says_when_it_passes_over_a_second_set_of_weights(tmp_path, caplog):
+    folder = shutil.copytree(CASE / "checkpoint", tmp_path / "checkpoint")
+    shutil.copytree(ROOT / "pi05-openpi-aloha/checkpoint/params", folder / "params")
+    assert load(folder).fingerprint == load().fingerprint
+    assert "not the params folder" in caplog.text
+
+
+@pytest.mark.parametrize("option", ["tokenizer", "statistics", "recipe"])
+def test_a_home_folder_without_its_slash_is_a_clear_error(option):
+    with pytest.raises(instanter.InstanterError, match="~models"):
+        load(**{option: "~models/file.json"})

@@ -33,6 +33,11 @@ class Extent(NamedTuple):
     size: int
 
 
+def typed_path(text: str | os.PathLike[str]) -> Path:
+    """A path with `~` expanded. Unlike `Path.expanduser`, a slip such as `~models` is left for the caller to report."""
+    return Path(os.path.expanduser(text))
+
+
 def read_bytes(path: Path, limit: int = -1) -> bytes:
     """The file, or its first `limit` bytes. A placeholder for the real file is refused."""
     try:

@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 
 from instanter.checkpoints.entries import some
-from instanter.checkpoints.remote import from_bucket, from_hub
-from instanter.errors import CheckpointError
+from instanter.checkpoints.files import typed_path
+from instanter.checkpoints.remote import from_bucket, from_hub, is_cached
+from instanter.errors import CheckpointError, InputError
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*(@.+)?")
 _HUB_PREFIX = re.compile(r"hf://|https://huggingface\.co/")
@@ -21,6 +22,8 @@ def locate(checkpoint: str | os.PathLike[str]) -> Path:
 
     A folder that fits no known pattern is returned as it is.
     """
+    if not isinstance(checkpoint, str | os.PathLike):
+        raise InputError(f"checkpoint: expected a path or a Hugging Face id, found {checkpoint!r:.60}")
     text = os.fspath(checkpoint)
     if not text.strip():
         raise CheckpointError("The checkpoint is an empty string. Give a folder or a Hugging Face id.")
@@ -32,7 +35,7 @@ def locate(checkpoint: str | os.PathLike[str]) -> Path:
 
 
 def _existing(text: str) -> Path:
-    path = Path(os.path.expanduser(text))
+    path = typed_path(text)
     if path.exists():
         return path
     if bucket := re.match(r"gs://?", text):  # pathlib drops the second slash.
@@ -42,10 +45,10 @@ def _existing(text: str) -> Path:
     if "://" in text:
         raise CheckpointError(f"{text} cannot be fetched. Give a local folder, or a Hugging Face id as owner/name.")
     hint = ""
-    if _HUB_ID.fullmatch(text) and not text.endswith((*_WEIGHTS, ".json")):
-        if not Path(path.parts[0]).exists():
-            return from_hub(text)
-        hint = f" If the Hugging Face model is meant, write hf://{text}."
+    if _HUB_ID.fullmatch(name := text.rstrip("/")) and not name.endswith((*_WEIGHTS, ".json")):
+        if not Path(path.parts[0]).exists() or is_cached(name):
+            return from_hub(name)
+        hint = f" If the Hugging Face model is meant, write hf://{name}."
     path = path.absolute()
     if path.is_symlink():
         raise CheckpointError(f"{path} is a broken link to {path.readlink()}.")
@@ -58,6 +61,8 @@ def _existing(text: str) -> Path:
 
 def _folder_of(file: Path) -> Path:
     """The file's folder, unless loading that might read other weights than the file's."""
+    if re.fullmatch(r".*-\d+-of-\d+\.safetensors", file.name) and (file.parent / "model.safetensors").exists():
+        raise CheckpointError(f"Beside the shard {file} lies model.safetensors. Remove the stale one.")
     if file.suffix in (".json", ".ocdbt") or file.name.endswith("_METADATA") or _USUAL_FILE.fullmatch(file.name):
         return file.parent
     if file.suffix not in _WEIGHTS:
@@ -78,6 +83,11 @@ def _folder_of(file: Path) -> Path:
 
 def _settle(folder: Path) -> Path:
     if folder.name in ("params", "train_state", "assets") and (folder.parent / "params" / "_METADATA").exists():
+        if folder.name == "params" and any(folder.parent.glob("model*.safetensors")):
+            raise CheckpointError(
+                f"Beside {folder} lies a model.safetensors, which is what its checkpoint loads, here as in openpi. "
+                f"Give {folder.parent} to load that, or move it away to load params."
+            )
         return folder.parent
     if folder.name == "training_state" and (folder.parent / "pretrained_model").is_dir():
         return folder.parent / "pretrained_model"

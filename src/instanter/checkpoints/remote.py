@@ -35,6 +35,13 @@ def from_hub(name: str) -> Path:
     raise CheckpointError(f"There is no file or folder {Path(name).absolute()}, and as a Hugging Face id {reason}.")
 
 
+def is_cached(name: str) -> bool:
+    """Whether any revision of `owner/name` has been downloaded."""
+    from huggingface_hub import constants
+
+    return (Path(constants.HF_HUB_CACHE) / f"models--{name.partition('@')[0].replace('/', '--')}").is_dir()
+
+
 def from_bucket(url: str) -> Path:
     """openpi's downloaded copy of a `gs://` URL."""
     url = url.rstrip("/")

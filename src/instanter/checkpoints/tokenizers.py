@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from instanter.checkpoints.files import read_bytes
+from instanter.checkpoints.files import read_bytes, typed_path
 from instanter.errors import CheckpointError
 
 PALIGEMMA = "google/paligemma-3b-pt-224"
@@ -118,7 +118,7 @@ class TokenizerSource:
             yield _own_copy()
             yield Path(os.environ.get("OPENPI_DATA_HOME") or "~/.cache/openpi").expanduser() / "big_vision"
         else:
-            yield self.checkpoint / Path(self.name).expanduser()
+            yield self.checkpoint / typed_path(self.name)
         yield from _in_hub_cache(self.name)
 
     def _fetch(self) -> Path:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageOps
 
+from instanter.checkpoints.files import typed_path
 from instanter.cli.flags import parse_numbers
 from instanter.errors import InputError
 
@@ -18,7 +19,7 @@ _PICTURE_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP")
 
 def read_picture(name: str) -> np.ndarray:
     """A picture file as upright uint8 RGB [height, width, 3], or a .npy file as it is."""
-    path = Path(name).expanduser()
+    path = typed_path(name)
     if path.suffix.lower() == ".npy":
         return read_array(name)
     try:
@@ -40,7 +41,7 @@ def read_picture(name: str) -> np.ndarray:
 
 def read_array(name: str) -> np.ndarray:
     """The numbers in a .npy or .json file."""
-    path = Path(name).expanduser()
+    path = typed_path(name)
     if path.suffix.lower() not in (".npy", ".json"):
         raise InputError(f"expected a .npy or .json file, not {name!r}")
     try:
@@ -63,7 +64,7 @@ def read_state(text: str) -> np.ndarray:
 
 def output_path(name: str, suffixes: tuple[str, ...]) -> Path:
     """Where a result may be written. Checked early, so that a typo does not cost a model's loading."""
-    path = Path(name).expanduser()
+    path = typed_path(name)
     if path.suffix.lower() not in suffixes:
         raise InputError(f"--output takes a {' or '.join(suffixes)} file, not {name!r}")
     if path.is_dir():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from instanter.checkpoints.files import read_object
+from instanter.checkpoints.files import read_object, typed_path
 from instanter.errors import CheckpointError
 from instanter.robots.scaling import Mode, Scaling, read_pair
 
@@ -24,7 +24,7 @@ def find_statistics(checkpoint: Path, asset_id: str | None, given: str | os.Path
     files = asset_files(checkpoint)
     held = f"statistics for the asset ids {list(files)}" if files else "no statistics"
     if given is not None:
-        path = files.get(str(given), Path(given).expanduser())
+        path = files.get(str(given), typed_path(given))
         path = path / FILE if path.is_dir() else path
         if not path.is_file():
             raise CheckpointError(f"there is no statistics file {path}; {checkpoint} holds {held}")

@@ -20,6 +20,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from instanter.checkpoints.files import typed_path
 from instanter.errors import InputError
 from instanter.robots.arrays import as_array
 from instanter.robots.guidance import Guidance
@@ -54,7 +55,7 @@ class Recorder:
     """
 
     def __init__(self, folder: str | os.PathLike[str], limit: int) -> None:
-        self._folder, self._limit, self._lock = Path(folder).expanduser().absolute(), limit, threading.Lock()
+        self._folder, self._limit, self._lock = typed_path(folder).absolute(), limit, threading.Lock()
         self._writer = uuid.uuid4().hex[:8]
         self._unfinished = self._folder / f".{self._writer}.unfinished"
         try:
@@ -101,7 +102,7 @@ class Recorder:
 
 def record_files(recording: str | os.PathLike[str]) -> list[Path]:
     """The records of a folder, oldest first, or the one record named."""
-    path = Path(recording).expanduser()
+    path = typed_path(recording)
     files = _records_in(path) if path.is_dir() else [path] if path.is_file() else []
     if not files:
         raise InputError(f"expected a recording, which is a folder of .record files or one of them, at {path}")

@@ -9,7 +9,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from instanter.checkpoints.files import read_object
+from instanter.checkpoints.files import read_object, typed_path
 from instanter.checkpoints.tokenizers import TokenizerSource
 from instanter.errors import CheckpointError, InputError
 from instanter.models.pi.from_lerobot import is_lerobot, setup_from_lerobot
@@ -66,11 +66,11 @@ class _PiPipeline(Pipeline):
         if float_range is not None:
             setup = replace(setup, cameras=setup.cameras.with_floats(float_range))
 
-        given = None if tokenizer is None else Path(tokenizer).expanduser()
+        given = None if tokenizer is None else typed_path(tokenizer)
         source = TokenizerSource(checkpoint, network.vocabulary, given, setup.tokenizer_name)
         self.processor = PiProcessor(setup, network, source)
         self.steps = setup.steps if steps is None else int(steps)
-        self.notices = setup.notices
+        self.notices = self._weights.notices + setup.notices
 
     @classmethod
     def recognises(cls, checkpoint: Path) -> bool:

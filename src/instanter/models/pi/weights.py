@@ -14,6 +14,7 @@ from instanter.checkpoints.orbax import Orbax
 from instanter.checkpoints.shards import Shards
 from instanter.errors import CheckpointError, InputError
 from instanter.models.pi import orbax_names, torch_names
+from instanter.models.pi.config import PiConfig
 from instanter.models.pi.orbax_layout import OrbaxLayout
 from instanter.models.pi.settings import Settings, Variant
 from instanter.models.pi.torch_layout import TorchLayout
@@ -76,6 +77,16 @@ class PiWeights:
         else:
             self._layout, self._name = OrbaxLayout(store, variant), "openpi Orbax"
         self.config = settings.config(variant, self._layout.sizes, store.path)
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What loads, but may not be what the user means."""
+        notices, vision, released = [], self.config.vision, PiConfig().vision
+        if isinstance(self._store, Shards) and _is_orbax(self._store.path.parent / "params"):
+            notices.append(f"Loading {self._store.path}, as openpi would, and not the params folder beside it.")
+        if vision.width == released.width and vision.depth != released.depth:
+            notices.append(f"The vision tower has {vision.depth} layers, where the released one has {released.depth}.")
+        return tuple(notices)
 
     def describe(self) -> dict[str, Any]:
         """What was found, as JSON types."""
