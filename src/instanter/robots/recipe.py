@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationInfo, field_validator, model_validator
 
 from instanter.checkpoints.files import read_bytes, read_json
 from instanter.errors import CheckpointError, InputError
@@ -56,6 +56,10 @@ class Recipe(BaseModel):
     state_in_prompt: bool | None = None
     max_tokens: Count | None = None
     default_prompt: Name | None = None
+    camera_keys: dict[Name, Name] = {}
+    state_keys: dict[Name, Count] = {}
+    float_frames: bool = False
+    reset_pose: list[FiniteFloat] | None = None
 
     @property
     def state_names(self) -> list[str]:
@@ -97,6 +101,18 @@ class Recipe(BaseModel):
             )
         if self.state_in_prompt and self.model == "pi0":
             raise ValueError("state_in_prompt is for pi05: pi0 takes the state as a token of its own")
+        return self
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        named = set(self.camera_keys)
+        if named and not set(self.cameras) <= named <= {*self.cameras, *self.unused_cameras}:
+            raise ValueError(f"camera_keys must give a key for each of {self.cameras}, found {list(self.camera_keys)}")
+        if self.state_keys and (width := sum(self.state_keys.values())) != len(self.state_names):
+            raise ValueError(f"the widths in state_keys add up to {width}, but the state has {len(self.state_names)}")
+        keys = [*self.camera_keys.values(), *self.state_keys]
+        if twice := sorted({key for key in keys if keys.count(key) > 1}):
+            raise ValueError(f"camera_keys and state_keys name {twice} twice")
         return self
 
 
@@ -148,6 +164,10 @@ def _fields(path: Path) -> dict[str, Any]:
     if parent not in built_in_names():
         raise CheckpointError(f"recipe {path}: extends: {_unknown(str(parent)).replace('a recipe file, or ', '')}")
     inherited = _fields(_BUILT_IN / f"{parent}.yaml")
+    # These describe the parent's cameras and state.
+    for own, lapsed in {"cameras": "camera_keys", "state": "state_keys"}.items():
+        if own in fields:
+            inherited.pop(lapsed, None)
     return inherited | fields
 
 

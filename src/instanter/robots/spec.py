@@ -1,6 +1,6 @@
 """What a policy takes and gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -21,3 +21,11 @@ class PolicySpec:
     """Frames that are accepted and ignored."""
     default_prompt: str | None = None
     """Stands in for a prompt of `None`."""
+    camera_keys: dict[str, str] = field(default_factory=dict, hash=False)
+    """Where the training stack's own clients put each frame in a request to a server, if not under `images`."""
+    state_keys: dict[str, int] = field(default_factory=dict, hash=False)
+    """The keys that those clients send the state in, with the width of each and in its order, if not `state`."""
+    wire_float_range: tuple[float, float] | None = None
+    """Black and white in those clients' float frames, if they may send any."""
+    reset_pose: tuple[float, ...] | None = None
+    """Where each arm starts an episode. openpi's ALOHA client asks the server for it."""

@@ -12,7 +12,7 @@ from instanter.errors import CheckpointError, InputError
 from instanter.models.pi.config import PiConfig
 from instanter.models.pi.processing import Setup
 from instanter.models.pi.prompts import PromptFormat
-from instanter.robots.lerobot_robot import RobotConfig, camera_keys, find_statistics, read_cameras, read_joints
+from instanter.robots.lerobot_robot import STATE, RobotConfig, camera_keys, find_statistics, read_cameras, read_joints
 from instanter.robots.lerobot_steps import POSTPROCESSOR, PREPROCESSOR, NewLine, SavedSteps, StatePrompt, Tokenize
 from instanter.robots.letterbox import Letterbox
 from instanter.robots.validation import validated
@@ -56,20 +56,25 @@ def setup_from_lerobot(
     given = None if statistics is None else find_statistics(statistics)
     prompt = _prompt_format(before, old)
     files = dict.fromkeys(str(path) for path in ([given] if given else [before.statistics, after.statistics]) if path)
+    cameras, joints = read_cameras(config, before), read_joints(config, before, after, given, config.max_state_dim)
+    used, unused = camera_keys(config, before)
     return Setup(
-        cameras=read_cameras(config, before),
+        cameras=cameras,
         # 0.4 fills the bars with -1 while the picture still runs from 0 to 1.
         letterbox=Letterbox(size, "bilinear", bars=-3.0 if old else -1.0),
-        joints=read_joints(config, before, after, given, config.max_state_dim),
+        joints=joints,
         prompt=prompt,
         horizon=config.chunk_size,
         steps=config.num_inference_steps,
+        camera_keys=used | unused,
+        state_keys={STATE: len(joints.state_names)},
+        float_frames=True,
         tokenizer_name=before.need(Tokenize).tokenizer_name or PALIGEMMA,
         notices=(_assumption(prompt),) if version is None else (),
         origin={
             "recipe": None,
             "processor_steps": {"before": before.names, "after": after.names},
-            "camera_keys": camera_keys(config, before)[0],
+            "camera_keys": used,
             "n_action_steps": config.n_action_steps or config.chunk_size,
             "statistics": ", ".join(files) or None,
             "conventions": {"stack": "LeRobot 0.4" if old else "LeRobot 0.5 and later"},

@@ -81,6 +81,10 @@ def setup_from_recipe(
         horizon=recipe.horizon,
         steps=saved.num_inference_steps,
         default_prompt=recipe.default_prompt,
+        camera_keys=recipe.camera_keys,
+        state_keys=recipe.state_keys,
+        float_frames=recipe.float_frames,
+        reset_pose=tuple(recipe.reset_pose) if recipe.reset_pose else None,
         notices=notices,
         origin={"recipe": str(source), "statistics": str(path), "conventions": {"stack": "openpi"}},
     )

@@ -32,6 +32,11 @@ class Setup:
     horizon: int
     steps: int
     default_prompt: str | None = None
+    camera_keys: dict[str, str] = field(default_factory=dict)
+    state_keys: dict[str, int] = field(default_factory=dict)
+    float_frames: bool = False
+    """Whether the stack's own clients may send frames as floats from 0 to 1."""
+    reset_pose: tuple[float, ...] | None = None
     tokenizer_name: str = PALIGEMMA
     notices: tuple[str, ...] = ()
     origin: dict[str, Any] = field(default_factory=dict)
@@ -59,6 +64,10 @@ class PiProcessor(Processor):
             uses_state=config.variant == "pi0" or setup.prompt.style == "state" or bool(joints.relative),
             unused_cameras=setup.cameras.unused,
             default_prompt=setup.default_prompt,
+            camera_keys=setup.camera_keys,
+            state_keys=setup.state_keys,
+            wire_float_range=setup.cameras.float_range or ((0.0, 1.0) if setup.float_frames else None),
+            reset_pose=setup.reset_pose,
         )
 
     @cached_property

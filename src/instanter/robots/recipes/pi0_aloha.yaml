@@ -13,3 +13,5 @@ relative: [
   left_waist, left_shoulder, left_elbow, left_forearm_roll, left_wrist_angle, left_wrist_rotate,
   right_waist, right_shoulder, right_elbow, right_forearm_roll, right_wrist_angle, right_wrist_rotate,
 ]
+float_frames: true
+reset_pose: [0, -1.5, 1.5, 0, 0, 0]

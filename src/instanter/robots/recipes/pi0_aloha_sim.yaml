@@ -5,3 +5,4 @@ asset_id: lerobot/aloha_sim_transfer_cube_human
 cameras: [cam_high]
 relative: []
 default_prompt: Transfer cube
+reset_pose: null

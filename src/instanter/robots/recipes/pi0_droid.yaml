@@ -12,3 +12,8 @@ joints: [
   joint_velocity_4, joint_velocity_5, joint_velocity_6, gripper_position,
 ]
 relative: []
+camera_keys:
+  exterior_image_1_left: observation/exterior_image_1_left
+  wrist_image_left: observation/wrist_image_left
+state_keys: {observation/joint_position: 7, observation/gripper_position: 1}
+float_frames: true

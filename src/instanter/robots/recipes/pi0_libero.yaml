@@ -7,3 +7,6 @@ state: [x, y, z, axis_angle_x, axis_angle_y, axis_angle_z, finger_0, finger_1]
 joints: [dx, dy, dz, drx, dry, drz, gripper]
 # LIBERO's actions are already displacements; these checkpoints were trained with the state subtracted all the same.
 relative: [dx, dy, dz, drx, dry, drz]
+camera_keys: {image: observation/image, wrist_image: observation/wrist_image}
+state_keys: {observation/state: 8}
+float_frames: true
