@@ -41,6 +41,8 @@ endif
 	$(PIP) install --quiet --editable .
 	@touch $@
 
+# The server is tested with openpi's own client. Its requirements would hold NumPy below 2, and it runs without them.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) install --quiet --editable '.[dev]'
+	$(PIP) install --quiet --no-deps openpi-client==0.1.2
 	@touch $@

@@ -12,10 +12,11 @@ from instanter.cli.console import log_to_stderr
 from instanter.cli.doctor import doctor
 from instanter.cli.inspect import inspect
 from instanter.cli.run import run
+from instanter.cli.serve import serve
 from instanter.errors import InstanterError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (run, inspect, bench, doctor):
+for _command in (run, serve, inspect, bench, doctor):
     app.command()(_command)
 
 

@@ -1,0 +1,100 @@
+"""Messages between a robot and a server: msgpack, with NumPy arrays in the form that openpi's client uses."""
+
+import math
+import re
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from instanter.errors import InputError
+
+PROTOCOL = 1
+
+_DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][1-9]\d{0,5})")
+"""Numbers and text. The raw bytes of any other type could be taken for pointers."""
+_MOST_VALUES = 200_000
+"""Outside arrays. One byte can make an empty list of sixty, so a message's size alone does not bound its cost."""
+
+
+def pack(message: Any) -> bytes:
+    try:
+        return msgpack.packb(message, default=_from_numpy)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"the message cannot be sent: {error}") from None
+
+
+def unpack(data: bytes) -> Any:
+    """Arrays are read-only views of the bytes that msgpack hands over."""
+    room = _MOST_VALUES
+
+    def counted(values: Any) -> Any:
+        nonlocal room
+        room -= len(values) + 1
+        if room < 0:
+            raise InputError(f"the message has more than {_MOST_VALUES} separate values; send arrays, not lists")
+        return values
+
+    try:
+        return msgpack.unpackb(
+            data,
+            list_hook=counted,
+            object_hook=lambda fields: _to_numpy(counted(fields)),
+            ext_hook=_refuse_extension,
+            max_array_len=_MOST_VALUES,
+            max_map_len=_MOST_VALUES,
+        )
+    except InputError:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"the message is not valid msgpack: {str(error) or type(error).__name__:.200}") from None
+
+
+def _from_numpy(value: Any) -> dict[bytes, Any]:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"expected numbers, text, lists, maps and NumPy arrays, found {type(value).__name__}")
+    if np.ma.is_masked(value):
+        raise TypeError("some entries of an array are masked")
+    dtype = _dtype(value.dtype.str).str
+    if isinstance(value, np.generic):
+        return {b"__npgeneric__": True, b"data": value.item(), b"dtype": dtype}
+    data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+    return {b"__ndarray__": True, b"data": data, b"dtype": dtype, b"shape": value.shape}
+
+
+def _to_numpy(fields: dict[Any, Any]) -> Any:
+    if b"__ndarray__" in fields:
+        return _array(_dtype(fields.get(b"dtype")), fields.get(b"shape"), fields.get(b"data"))
+    if b"__npgeneric__" in fields:
+        return _scalar(_dtype(fields.get(b"dtype")), fields.get(b"data"))
+    if b"nd" in fields:
+        raise InputError("found an array in the msgpack-numpy package's format; use instanter.client.wire.pack")
+    return fields
+
+
+def _dtype(name: Any) -> np.dtype:
+    if not isinstance(name, str) or not _DTYPE.fullmatch(name):
+        raise InputError(f"expected an array of real numbers or text, such as '<f4', found the dtype {name!r:.40}")
+    return np.dtype(name)
+
+
+def _array(dtype: np.dtype, shape: Any, data: Any) -> np.ndarray:
+    if not isinstance(shape, list) or len(shape) > 32 or not all(type(side) is int and side >= 0 for side in shape):
+        raise InputError(f"expected an array's shape as a list of sizes, found {shape!r:.60}")
+    size = math.prod(shape) * dtype.itemsize
+    if not isinstance(data, bytes) or len(data) != size:
+        found = len(data) if isinstance(data, bytes) else type(data).__name__
+        raise InputError(f"expected {size} bytes for an array of {dtype} {shape}, found {found}")
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _scalar(dtype: np.dtype, value: Any) -> np.generic:
+    kinds = {"b": (bool,), "i": (int,), "u": (int,), "f": (int, float), "S": (bytes,), "U": (str,)}[dtype.kind]
+    if type(value) not in kinds or (dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max):
+        raise InputError(f"expected a scalar of {dtype}, found {value!r:.40}")
+    with np.errstate(over="ignore"):
+        return dtype.type(value)
+
+
+def _refuse_extension(code: int, _: bytes) -> None:
+    raise InputError(f"the message has a msgpack extension of type {code}, which this protocol does not use")

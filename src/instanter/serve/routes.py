@@ -1,0 +1,124 @@
+"""The server's addresses."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response, WebSocket
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.requests import ClientDisconnect
+
+from instanter.errors import InputError
+from instanter.robots.spec import PolicySpec
+from instanter.serve.access import check_access
+from instanter.serve.conversation import converse
+from instanter.serve.json_body import parse_json, read_frame
+from instanter.serve.refusal import Refusal, refusal_for
+from instanter.serve.requests import Call, read_request
+from instanter.serve.service import Service
+from instanter.serve.swapping import Swapper
+
+_BODY_S = 30
+
+
+def make_app(service: Service, swapper: Swapper) -> FastAPI:
+    app, api_key = FastAPI(openapi_url=None), service.settings.api_key
+
+    # openpi's server takes any path, and proxies in front of it rely on that.
+    @app.websocket("/{_:path}")
+    async def socket(socket: WebSocket) -> None:
+        await converse(socket, service)
+
+    @app.api_route("/healthz", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        return PlainTextResponse(*(("server error: inference failed\n", 503) if service.scheduler.fault else ("OK\n",)))
+
+    @app.api_route("/readyz", methods=["GET", "HEAD"])
+    async def readiness() -> Response:
+        reason = service.why_not_ready()
+        return PlainTextResponse(f"not ready: {reason}\n", 503) if reason else PlainTextResponse("OK\n")
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/spec")
+    async def spec(request: Request) -> Response:
+        check_access(request.headers, api_key)
+        return _json(service.contract())
+
+    @app.post("/infer")
+    async def infer(request: Request) -> Response:
+        check_access(request.headers, api_key)
+        try:
+            with service.connection() as robot:
+                body = await _body(request, service)
+                async with _departure(request) as gone:
+                    reply = await service.answer(body, _read, robot, gone, heavy=True)
+        except Exception as error:
+            refusal = refusal_for(error)
+            service.metrics.requests[refusal.kind].inc()
+            return _refuse(refusal)
+        return _json(reply and reply | {"actions": reply["actions"].tolist()})
+
+    @app.post("/swap")
+    async def swap(request: Request) -> Response:
+        if api_key is None:
+            raise Refusal("bad request", "swapping over HTTP needs a server with an API key; or send it SIGHUP", 403)
+        check_access(request.headers, api_key)
+        checkpoint = _checkpoint(await _body(request, service))
+        return _json({"fingerprint": await asyncio.wrap_future(swapper.start(checkpoint))})
+
+    @app.exception_handler(Refusal)
+    @app.exception_handler(InputError)
+    async def refused(_: Request, error: Exception) -> Response:
+        return _refuse(refusal_for(error))
+
+    return app
+
+
+def _json(content: Any, status: int = 200) -> Response:
+    return Response(json.dumps(content) + "\n", status, media_type="application/json")
+
+
+def _refuse(refusal: Refusal) -> Response:
+    return _json({"error": str(refusal)}, refusal.status)
+
+
+async def _body(request: Request, service: Service) -> bytes:
+    service.check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_S):
+            async for piece in request.stream():
+                body += piece
+                service.check_size(len(body))
+    except (TimeoutError, ClientDisconnect):
+        raise Refusal("bad request", f"the body did not arrive whole within {_BODY_S} s", 408) from None
+    return bytes(body)
+
+
+@asynccontextmanager
+async def _departure(request: Request) -> AsyncIterator[asyncio.Future[Any]]:
+    """Once the body has been read, the only news from a client is that it has left."""
+    gone = asyncio.ensure_future(request.receive())
+    try:
+        yield gone
+    finally:
+        gone.cancel()
+
+
+def _read(body: bytes, spec: PolicySpec) -> Call:
+    return read_request(parse_json(body), spec, read_frame)
+
+
+def _checkpoint(body: bytes) -> str | None:
+    match parse_json(body or b"{}"):
+        case {"checkpoint": str(path), **others} if path and not others:
+            return path
+        case dict(given) if not given:
+            return None
+    raise InputError('expected {"checkpoint": "PATH"}, or no body to load the current checkpoint again')

@@ -1,0 +1,147 @@
+"""The one thread that runs the policy: whatever is waiting becomes a batch, earliest deadline first."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from instanter.errors import InstanterError
+from instanter.serve.pacing import Pacing, Robot
+from instanter.serve.refusal import Refusal
+from instanter.serve.settings import Settings
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from instanter.runtime.policy import Policy
+    from instanter.runtime.request import Request
+
+UNHURRIED_S = 1.0
+"""A request with no deadline is ranked as if it had this one, so that urgent ones cannot starve it."""
+
+logger = logging.getLogger("instanter")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: np.ndarray | InstanterError
+    started: float
+    ended: float
+    batch: int
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    policy: Policy
+    """The one that prepared the request, which a swap may since have replaced."""
+    request: Request
+    robot: Robot
+    deadline: float
+    done: asyncio.Future[Outcome]
+
+
+class Scheduler:
+    """`deliver(jobs, outcomes)` and `on_fault()` are called on the scheduler's thread."""
+
+    def __init__(
+        self, settings: Settings, deliver: Callable[[list[Job], list[Outcome]], None], on_fault: Callable[[], None]
+    ) -> None:
+        self._settings, self._deliver, self._on_fault = settings, deliver, on_fault
+        self._changed, self._pacing = threading.Condition(), Pacing()
+        self._waiting: list[Job] = []
+        self._closed = False
+        self.fault: str | None = None
+        self.thread = threading.Thread(target=self._work, name="instanter-inference", daemon=True)
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            if self._closed:
+                raise Refusal("not ready", "the server is stopping")
+            if len(self._waiting) >= self._settings.max_queue:
+                raise Refusal("busy", f"{len(self._waiting)} requests are waiting, which is the limit")
+            job.robot.came_back(perf_counter())
+            self._waiting.append(job)
+            self._changed.notify()
+
+    def forget(self, robot: Robot) -> None:
+        """Neither work nor wait for a robot that has left."""
+        with self._changed:
+            self._waiting = [job for job in self._waiting if job.robot is not robot]
+            robot.absences.clear()
+            self._changed.notify()
+
+    def close(self, reason: str = "the server stopped before this request's turn") -> None:
+        """The thread ends after the batch that is running."""
+        with self._changed:
+            self._closed, left, self._waiting = True, self._waiting, []
+            self._changed.notify()
+        self._fail(left, reason)
+
+    def _work(self) -> None:
+        # No name here holds a batch, which would keep a replaced policy in memory.
+        while self._run(self._next_batch()):
+            pass
+
+    def _next_batch(self) -> list[Job]:
+        with self._changed:
+            free = math.inf
+            while not self._closed:
+                if not self._waiting:
+                    free = math.inf
+                    self._changed.wait()
+                    continue
+                now = perf_counter()
+                free = min(free, now)
+                batch, room = self._most_urgent()
+                start = self._pacing.start_by(free, len(batch), room, batch[0].deadline)
+                if start <= now:
+                    self._waiting = [job for job in self._waiting if job not in batch]
+                    return batch
+                del batch
+                self._changed.wait(start - now)
+        return []
+
+    def _most_urgent(self) -> tuple[list[Job], int]:
+        """The next batch as things stand, and its free places."""
+        self._waiting.sort(key=lambda job: job.deadline)
+        policy = self._waiting[0].policy
+        limit = min(policy.max_batch, self._settings.max_batch or policy.max_batch)
+        batch = [job for job in self._waiting if job.policy is policy][:limit]
+        return batch, limit - len(batch)
+
+    def _run(self, batch: list[Job]) -> bool:
+        if not batch:
+            return False
+        started = perf_counter()
+        try:
+            results = batch[0].policy.run([job.request for job in batch])
+            ended = perf_counter()
+            outcomes = [Outcome(each, started, ended, len(batch)) for _, each in zip(batch, results, strict=True)]
+        except BaseException as error:
+            # After a CUDA fault, nothing that this process computes can be trusted.
+            logger.error("inference failed", exc_info=error)
+            self.fault = f"{type(error).__name__}: {error}"
+            reason = "inference failed, and the server must be restarted; its log has the cause"
+            self._fail(batch, reason)
+            self.close(reason)
+            self._on_fault()
+            return False
+        with self._changed:
+            self._pacing.ran([job.robot for job in batch], ended - started, ended)
+        self._deliver(batch, outcomes)
+        return True
+
+    def _fail(self, jobs: list[Job], reason: str) -> None:
+        if jobs:
+            self._deliver(jobs, [Outcome(InstanterError(reason), 0, 0, 0)] * len(jobs))

@@ -1,0 +1,123 @@
+"""A server on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import uvicorn
+
+from instanter.errors import InputError, InstanterError
+from instanter.serve.routes import make_app
+from instanter.serve.service import Service
+from instanter.serve.settings import Settings
+from instanter.serve.swapping import Swapper
+
+if TYPE_CHECKING:
+    from instanter.runtime.policy import Policy
+
+_PING_S = 20
+
+logger = logging.getLogger("instanter")
+
+
+class Server:
+    """Answers health checks from the moment that it is entered, and requests once `service.install` has a policy."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        load: Callable[[str], Policy] | None = None,
+        checkpoint: str | None = None,
+        on_fault: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._listener = _listen(settings)
+        host, port = self._listener.getsockname()[:2]
+        self.url = f"ws://[{host}]:{port}" if ":" in host else f"ws://{host}:{port}"
+        if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
+            logger.warning("listening on %s with no API key: anyone who can reach it can use it", host)
+        self._loop = asyncio.new_event_loop()
+        self.service = Service(settings, self._loop, on_fault)
+        self.swapper = Swapper(self.service, load, checkpoint)
+        config = uvicorn.Config(
+            make_app(self.service, self.swapper),
+            ws="websockets-sansio",
+            # A message past this closes its connection. One that is less far over the limit gets an answer.
+            ws_max_size=2 * settings.max_message_bytes,
+            ws_per_message_deflate=False,
+            ws_ping_interval=min(_PING_S, settings.silence_s),
+            ws_ping_timeout=settings.silence_s,
+            timeout_graceful_shutdown=1,
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+        )
+        self._uvicorn = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._serve, name="instanter-server", daemon=True)
+
+    def __enter__(self) -> Server:
+        self.service.scheduler.thread.start()
+        self._thread.start()
+        while not self._uvicorn.started:
+            if not self._thread.is_alive():
+                raise InstanterError(f"the server at {self.url} did not start")
+            time.sleep(0.002)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.service.drain()
+        self.service.scheduler.close()
+        self._uvicorn.should_exit = True
+        self._thread.join()
+        self.service.scheduler.thread.join(1)
+        self.service.policy = None
+
+    @property
+    def working(self) -> bool:
+        """After a stop: whether a batch or a swap has outlasted it."""
+        return self.service.scheduler.thread.is_alive() or self.swapper.busy
+
+    def _serve(self) -> None:
+        with self._listener, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._uvicorn.serve([self._listener]))
+
+
+@contextmanager
+def running(
+    policy: Policy, *, port: int = 0, load: Callable[[str], Policy] | None = None, **settings: Any
+) -> Iterator[str]:
+    """Serve `policy` in the background, and give the URL. `settings` are those of `Settings`.
+
+    `load` turns the checkpoint that `POST /swap` names into a policy. A fault in inference is raised on leaving.
+    """
+    with Server(Settings(port=port, **settings), load) as server:
+        server.service.install(policy)
+        del policy  # So that a swap can free it.
+        yield server.url
+    if fault := server.service.scheduler.fault:
+        raise InstanterError(f"inference failed while serving: {fault}")
+
+
+def _listen(settings: Settings) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.create_server(address[:2], family=family)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot listen on {settings.host}, port {settings.port}: {error}") from None
+    # Connections inherit these. Pings cannot find a dead peer that has no WebSocket, or whose buffers are full.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PING_S)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(settings.silence_s * 1e3), 2**31 - 1))
+    return listener

@@ -1,0 +1,174 @@
+"""What the socket and the HTTP routes share: the current policy, the limits, and a request's way to its reply."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from instanter import __version__
+from instanter.client.wire import PROTOCOL
+from instanter.errors import InstanterError
+from instanter.robots.spec import PolicySpec
+from instanter.serve.metrics import Metrics
+from instanter.serve.pacing import Robot
+from instanter.serve.refusal import Refusal
+from instanter.serve.requests import Call
+from instanter.serve.scheduler import UNHURRIED_S, Job, Outcome, Scheduler
+from instanter.serve.settings import Settings
+
+if TYPE_CHECKING:
+    from instanter.runtime.policy import Policy
+    from instanter.runtime.request import Request
+
+Reader = Callable[[bytes, PolicySpec], Call]
+
+
+class Service:
+    """Lives on `loop`. Only `install` and the attributes are for other threads."""
+
+    def __init__(self, settings: Settings, loop: asyncio.AbstractEventLoop, on_fault: Callable[[], None]) -> None:
+        self.settings, self._loop = settings, loop
+        self.scheduler, self.metrics = Scheduler(settings, self._deliver, on_fault), Metrics()
+        self.policy: Policy | None = None
+        self.loaded: asyncio.Future[None] = loop.create_future()
+        self.stopping = False
+        self._connections, self._accepted, self._idle = 0, 0, threading.Event()
+        self._idle.set()
+        self.metrics.connections.set_function(lambda: self._connections)
+        self.metrics.queued.set_function(lambda: self.scheduler.queued)
+        self.metrics.ready.set_function(lambda: self.why_not_ready() is None)
+
+    def install(self, policy: Policy) -> None:
+        """Requests that arrive from now on go to `policy`."""
+        first, self.policy = self.policy is None, policy
+        self.metrics.policy.info({"fingerprint": policy.fingerprint})
+        if first:
+            self._loop.call_soon_threadsafe(self.loaded.set_result, None)
+
+    def why_not_ready(self) -> str | None:
+        if self.scheduler.fault:
+            return "inference failed, and the server must be restarted"
+        if self.stopping:
+            return "the server is stopping"
+        return "the model is loading" if self.policy is None else None
+
+    def ready_policy(self) -> Policy:
+        if reason := self.why_not_ready():
+            raise Refusal("not ready", reason)
+        assert self.policy is not None
+        return self.policy
+
+    def contract(self) -> dict[str, Any]:
+        policy, settings = self.ready_policy(), self.settings
+        contract = {
+            "protocol": PROTOCOL,
+            "server": f"instanter {__version__}",
+            "spec": asdict(policy.spec),
+            "fingerprint": policy.fingerprint,
+            "limits": {
+                "max_batch": min(policy.max_batch, settings.max_batch or policy.max_batch),
+                "max_connections": settings.max_connections,
+                "max_queue": settings.max_queue,
+                "max_message_bytes": settings.max_message_bytes,
+            },
+        }
+        # openpi's ALOHA client looks here, and starts from another pose if it finds none.
+        return contract | ({"reset_pose": policy.spec.reset_pose} if policy.spec.reset_pose else {})
+
+    @contextmanager
+    def connection(self) -> Iterator[Robot]:
+        if self._connections >= self.settings.max_connections:
+            raise Refusal("busy", f"{self._connections} clients are connected, which is the limit")
+        robot = Robot()
+        self._connections += 1
+        try:
+            yield robot
+        finally:
+            self._connections -= 1
+            self.scheduler.forget(robot)
+
+    def check_size(self, size: int) -> None:
+        if size > self.settings.max_message_bytes:
+            raise Refusal("bad request", f"the request is over the limit of {self.settings.max_message_mb:g} MB", 413)
+
+    async def answer(
+        self, data: bytes, read: Reader, robot: Robot, gone: asyncio.Future[None], *, heavy: bool
+    ) -> dict[str, Any] | None:
+        """The reply, or `None` if `gone` finishes first. A `heavy` request is read on a thread, at the price of a hop."""
+        received = perf_counter()
+        self._accepted += 1
+        self._idle.clear()
+        try:
+            # After the count, so that a stop either waits for this request or refuses it.
+            policy = self.ready_policy()
+            call, request = await asyncio.to_thread(_read, data, read, policy) if heavy else _read(data, read, policy)
+            deadline = received + (UNHURRIED_S if call.deadline_s is None else call.deadline_s)
+            job = Job(policy, request, robot, deadline, self._loop.create_future())
+            self.scheduler.submit(job)
+            outcome = await _unless(gone, job.done)
+        finally:
+            self._accepted -= 1
+            if not self._accepted:
+                self._idle.set()
+        return outcome and self._reply(call, outcome, policy.fingerprint, received)
+
+    def drain(self) -> None:
+        """Refuse new requests, and wait for the others. Call it from another thread."""
+        self.stopping = True
+        self._idle.wait(self.settings.drain_s)
+
+    def _reply(self, call: Call, outcome: Outcome, fingerprint: str, received: float) -> dict[str, Any]:
+        if isinstance(outcome.result, InstanterError):
+            raise Refusal("server error", str(outcome.result))
+        queued, total = outcome.started - received, perf_counter() - received
+        self._loop.call_soon(self._count, queued, total, call.deadline_s)  # Once the reply has left.
+        return {
+            "actions": outcome.result,
+            "id": call.id,
+            "fingerprint": fingerprint,
+            "policy_timing": {"infer_ms": (outcome.ended - outcome.started) * 1e3},
+            "server_timing": {"infer_ms": total * 1e3, "queue_ms": queued * 1e3, "batch": outcome.batch},
+        }
+
+    def _count(self, queued: float, total: float, deadline: float | None) -> None:
+        self.metrics.requests["ok"].inc()
+        self.metrics.queue_seconds.observe(queued)
+        self.metrics.request_seconds.observe(total)
+        if deadline is not None and total > deadline:
+            self.metrics.late.inc()
+
+    def _deliver(self, jobs: list[Job], outcomes: list[Outcome]) -> None:
+        with suppress(RuntimeError):  # The loop has closed, if a batch outlasted the drain.
+            self._loop.call_soon_threadsafe(self._wake, [job.done for job in jobs], outcomes)
+
+    def _wake(self, futures: list[asyncio.Future[Outcome]], outcomes: list[Outcome]) -> None:
+        for future, outcome in zip(futures, outcomes, strict=True):
+            if not future.done():
+                future.set_result(outcome)
+        if outcomes[0].batch:
+            self._loop.call_soon(self.metrics.batch_size.observe, outcomes[0].batch)
+            self._loop.call_soon(self.metrics.batch_seconds.observe, outcomes[0].ended - outcomes[0].started)
+
+
+def _read(data: bytes, read: Reader, policy: Policy) -> tuple[Call, Request]:
+    call = read(data, policy.spec)
+    return call, policy.prepare(**call.arguments)
+
+
+async def _unless(gone: asyncio.Future[None], done: asyncio.Future[Any]) -> Any:
+    """`asyncio.wait` would add a turn of the loop to every reply."""
+
+    def give_up(_: object) -> None:
+        if not done.done():
+            done.set_result(None)
+
+    gone.add_done_callback(give_up)
+    try:
+        return await done
+    finally:
+        gone.remove_done_callback(give_up)

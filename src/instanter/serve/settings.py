@@ -1,0 +1,42 @@
+"""Where a server listens, and its limits."""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+from instanter.errors import InputError
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    """0 takes any free port."""
+    api_key: str | None = field(default=None, repr=False)
+    max_batch: int | None = None
+    """Holds batches below the size that the policy was loaded for."""
+    max_connections: int = 64
+    max_queue: int = 64
+    max_message_mb: float = 32
+    silence_s: float = 300
+    """A peer that answers no ping, or takes no reply, for this long is dropped."""
+    drain_s: float = 25
+    """How long a stop waits for the requests that were accepted."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.host, str) or not self.host:
+            raise InputError(f"host: expected an address, such as 127.0.0.1, found {self.host!r}")
+        if type(self.port) is not int or not 0 <= self.port <= 65535:
+            raise InputError(f"port: expected a number from 0 to 65535, found {self.port!r}")
+        if self.api_key is not None and not (isinstance(self.api_key, str) and re.fullmatch("[!-~]+", self.api_key)):
+            raise InputError("api_key: expected one or more printable ASCII characters, with no spaces")
+        for name in ("max_connections", "max_queue", *(() if self.max_batch is None else ("max_batch",))):
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise InputError(f"{name}: expected a whole number from 1 up, found {value!r}")
+        for name in ("max_message_mb", "silence_s", "drain_s"):
+            if not isinstance(value := getattr(self, name), int | float) or not 0 < value < math.inf:
+                raise InputError(f"{name}: expected a positive number, found {value!r}")
+
+    @property
+    def max_message_bytes(self) -> int:
+        return int(self.max_message_mb * 1e6)
