@@ -35,6 +35,8 @@ class Connection:
             if address.secure:
                 self._socket = ssl.create_default_context().wrap_socket(self._socket, server_hostname=address.host)
             self._shake_hands(api_key, deadline)
+        except ssl.SSLCertVerificationError as error:
+            raise InstanterError(f"the certificate of {address.host} is not trusted: {error.verify_message}") from error
         except BaseException:
             self._socket.close()
             raise

@@ -80,6 +80,8 @@ class Controller:
         self._call: _Call | None = None
         self._closed, self._warned, self._retry_at, self._pause = False, -math.inf, -math.inf, _FIRST_PAUSE
         self._trouble: str | None = None
+        self._tick: Tick | None = None
+        self._hungry_since: float | None = None
         self.reset(start)
 
     @property
@@ -110,14 +112,16 @@ class Controller:
                 if (at_once := self._collect()) is not None:
                     latency = at_once
             self._watch_hunger()
-            late = self._metronome.release()
+            # A camera may have stalled since the check above.
+            if (late := self._metronome.release()) > self._timeout and not stalled:
+                self._forget()
             if (step := self._plan.step()) is not None:
                 break
         self._tick = Tick(self._clock.now(), step.held, step.seam, step.limited, latency)
         self._counters.ticks += 1
         self._counters.held += step.held
         self._counters.limited += step.limited
-        self._counters.late += late
+        self._counters.late += late * self._rate >= 1
         return step.action.copy()
 
     def reset(self, start: Any = None) -> None:
@@ -125,7 +129,7 @@ class Controller:
         self._plan.restart(self._guard.starting(start))
         self._forget()
         self._metronome.restart()
-        self._tick: Tick | None = None
+        self._tick = None
 
     def close(self) -> None:
         """Waits up to `timeout` for a call that is under way. The policy stays open."""
@@ -140,7 +144,7 @@ class Controller:
 
     def _forget(self) -> None:
         self._plan.clear()
-        self._hungry_since: float | None = None
+        self._hungry_since = None
         if self._call is not None:
             self._call.wanted = False
 

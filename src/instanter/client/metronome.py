@@ -24,13 +24,13 @@ class Metronome:
         self._sleep_until(self._due)
         return self._clock.now() - self._due
 
-    def release(self) -> bool:
-        """Returns whether the tick was a whole period late. That time is given up: catching up would be a lunge."""
+    def release(self) -> float:
+        """Returns the seconds by which the tick is late. A period or more is given up: catching up would be a lunge."""
         assert self._due is not None
         self._sleep_until(self._released + self._period / 2)
         self._released = self._clock.now()
-        late = self._released - self._due >= self._period
-        self._due = (self._released if late else self._due) + self._period
+        late = self._released - self._due
+        self._due = (self._released if late >= self._period else self._due) + self._period
         return late
 
     def _sleep_until(self, moment: float) -> None:

@@ -13,13 +13,11 @@ from websockets.uri import WebSocketURI, parse_uri
 
 from instanter.client.checks import frames_of, positive
 from instanter.client.connection import Connection, UnavailableError
-from instanter.client.wire import pack, unpack
+from instanter.client.wire import PROTOCOL, pack, unpack
 from instanter.errors import InputError, InstanterError
 from instanter.robots.arrays import as_array
 from instanter.robots.guidance import Guidance
 from instanter.robots.spec import PolicySpec
-
-_PROTOCOL = 1
 
 
 def connect(url: str, *, api_key: str | None = None, timeout: float = 10.0) -> "RemotePolicy":
@@ -91,7 +89,7 @@ class RemotePolicy:
         request = {key: value for key, value in request.items() if value is not None}
         with self._exchange(self._timeout if timeout is None else positive(timeout, "timeout")) as (link, deadline):
             self._calls += 1
-            link.send(_packed({**request, "id": self._calls}), deadline)
+            link.send(pack({**request, "id": self._calls}), deadline)
             reply = link.receive(deadline)
             if isinstance(reply, bytes):
                 return self._actions(reply)
@@ -143,9 +141,9 @@ class RemotePolicy:
         if isinstance(message, str):
             raise self._refusal(message)
         greeting = self._unpacked(message)
-        if greeting.get("protocol") != _PROTOCOL:
+        if greeting.get("protocol") != PROTOCOL:
             found = greeting.get("protocol")
-            raise InstanterError(f"expected Instanter's protocol {_PROTOCOL} from {self._name}, found {found!r:.40}")
+            raise InstanterError(f"expected Instanter's protocol {PROTOCOL} from {self._name}, found {found!r:.40}")
         names = [field.name for field in fields(PolicySpec)]
         try:
             given = {name: value for name, value in greeting["spec"].items() if name in names}
@@ -201,10 +199,3 @@ def _guidance_fields(guidance: Guidance) -> dict[str, Any]:
     if not isinstance(guidance, Guidance):
         raise InputError(f"guidance: expected an instanter.Guidance, found {type(guidance).__name__}")
     return {field.name: getattr(guidance, field.name) for field in fields(guidance)}
-
-
-def _packed(request: dict[str, Any]) -> bytes:
-    try:
-        return pack(request)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"the request cannot be sent: {error}") from error
