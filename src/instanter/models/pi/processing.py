@@ -148,5 +148,11 @@ class PiProcessor(Processor):
                 "max_tokens": self.max_tokens,
                 "float_range": setup.cameras.float_range and list(setup.cameras.float_range),
             },
+            "serving": {
+                "camera_keys": spec.camera_keys or "images",
+                "state_keys": spec.state_keys or "state",
+                "float_range": spec.wire_float_range and list(spec.wire_float_range),
+                "reset_pose": spec.reset_pose and list(spec.reset_pose),
+            },
             "tokenizer": str(tokenizer) if tokenizer else f"{self._source.name} (not found on this machine)",
         }
