@@ -106,6 +106,13 @@ def test_a_wrong_key_is_not_retried(local):
             assert remote.spec == local.spec
 
 
+def test_a_request_over_the_servers_limit_is_not_retried(local):
+    with running(local, port=0, max_message_mb=0.1) as url, connect(url) as remote:
+        frame = np.zeros((2000, 2000, 3), np.uint8)
+        with pytest.raises(InputError, match="takes 100000"):
+            remote.predict({"front": frame}, "go", np.zeros(9))
+
+
 def test_proxy_settings_are_ignored(local, url, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

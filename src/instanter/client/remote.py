@@ -1,10 +1,11 @@
 """`RemotePolicy`: a served policy, called like a local one."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any, Self
 
 import numpy as np
@@ -39,7 +40,7 @@ class RemotePolicy:
         self._lock, self._closed, self._calls = threading.Lock(), False, 0
         self._connection: Connection | None = None
         self._spec: PolicySpec | None = None
-        self._fingerprint = ""
+        self._fingerprint, self._largest = "", math.inf
         deadline = time.monotonic() + self._timeout
         while self._connection is None:
             try:
@@ -89,7 +90,11 @@ class RemotePolicy:
         request = {key: value for key, value in request.items() if value is not None}
         with self._exchange(self._timeout if timeout is None else positive(timeout, "timeout")) as (link, deadline):
             self._calls += 1
-            link.send(pack({**request, "id": self._calls}), deadline)
+            message = pack({**request, "id": self._calls})
+            # The server would cut it off in mid-send, which looks like a fault worth retrying.
+            if len(message) > self._largest:
+                raise InputError(f"the request has {len(message)} bytes, and {self._name} takes {self._largest}")
+            link.send(message, deadline)
             reply = link.receive(deadline)
             if isinstance(reply, bytes):
                 return self._actions(reply)
@@ -144,19 +149,14 @@ class RemotePolicy:
         if greeting.get("protocol") != PROTOCOL:
             found = greeting.get("protocol")
             raise InstanterError(f"expected Instanter's protocol {PROTOCOL} from {self._name}, found {found!r:.40}")
-        names = [field.name for field in fields(PolicySpec)]
         try:
-            given = {name: value for name, value in greeting["spec"].items() if name in names}
-            spec = PolicySpec(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})  # type: ignore[arg-type]
+            spec = _spec_from(greeting["spec"])
+            self._largest = greeting.get("limits", {}).get("max_message_bytes", math.inf)
         except (AttributeError, KeyError, TypeError) as error:
             raise InstanterError(f"{self._name} did not describe its policy: {error!r}") from error
-        if self._spec is not None and spec != self._spec:
-            pairs = {name: (getattr(self._spec, name), getattr(spec, name)) for name in names}
-            changes = "; ".join(
-                f"expected {name} {old}, found {new}" for name, (old, new) in pairs.items() if old != new
-            )
-            raise InstanterError(f"{self._name} came back with another kind of policy: {changes}")
-        self._spec, self._fingerprint = spec, greeting.get("fingerprint", "")
+        if self._spec is not None and (changes := _changes(self._spec, spec)):
+            raise InstanterError(f"{self._name} came back with another kind of policy: {'; '.join(changes)}")
+        self._spec, self._fingerprint = self._spec or spec, greeting.get("fingerprint", "")
 
     def _actions(self, message: bytes) -> np.ndarray:
         reply = self._unpacked(message)
@@ -199,3 +199,19 @@ def _guidance_fields(guidance: Guidance) -> dict[str, Any]:
     if not isinstance(guidance, Guidance):
         raise InputError(f"guidance: expected an instanter.Guidance, found {type(guidance).__name__}")
     return {field.name: getattr(guidance, field.name) for field in fields(guidance)}
+
+
+def _spec_from(given: dict[str, Any]) -> PolicySpec:
+    """A newer server may send more fields."""
+    names = {field.name for field in fields(PolicySpec)}
+    known: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    return PolicySpec(**{name: known[name] for name in names & known.keys()})
+
+
+def _changes(old: PolicySpec, new: PolicySpec) -> list[str]:
+    """Frames go by name, so the order of the cameras may differ."""
+    before, after = (
+        asdict(spec) | {"cameras": sorted(spec.cameras), "unused_cameras": sorted(spec.unused_cameras)}
+        for spec in (old, new)
+    )
+    return [f"expected {name} {value}, found {after[name]}" for name, value in before.items() if after[name] != value]
