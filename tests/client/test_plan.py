@@ -32,6 +32,12 @@ def test_no_tick_is_empty_with_delays_of_20_to_150_ms(mode):
     assert rig.controller.counters.held == 0
 
 
+@pytest.mark.parametrize("horizon", [10, 15, 50])
+def test_calls_of_up_to_half_the_horizon_leave_no_tick_empty(horizon):
+    rig = Rig(np.random.default_rng(0).choice([0, 1, horizon // 2], 1000), Ramp(horizon))
+    assert rig.run(1000)[-1, 0] == 1000
+
+
 @pytest.mark.parametrize("start", [None, [0, 0]])
 def test_a_slow_first_call_skips_nothing(start):
     rig = Rig([21, 2], start=start)

@@ -254,6 +254,19 @@ def test_closing_ends_a_call_that_is_waiting():
             first(remote, 0)
 
 
+@pytest.mark.parametrize("answer", [b"", b"not HTTP\r\n\r\n", b"HTTP/1.1 503 Busy\r\nContent-Length: 0\r\n\r\n"])
+def test_a_handshake_that_fails_for_the_moment_is_tried_again(answer):
+    answers = [answer]
+
+    def once(link, request):
+        if answers:
+            link.socket.sendall(answers.pop())
+            link.socket.shutdown(socket.SHUT_RDWR)
+
+    with serving(Script(), process_request=once) as url, connect(url, timeout=60) as remote:
+        assert (first(remote, 1), answers) == (2, [])
+
+
 def test_other_servers_and_addresses_are_refused():
     script = Script()
     script.greeting = {}
