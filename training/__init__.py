@@ -1,0 +1,1 @@
+"""Trains the demo's policy: `python -m training --output FOLDER`."""
