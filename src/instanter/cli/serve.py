@@ -34,5 +34,5 @@ def serve(
     limits = {"max_connections": max_connections, "max_queue": max_queue}
     settings = Settings(host, port, api_key, max_batch, **limits, max_message_mb=max_message_mb)
     on_cpu = str(flags.get("hardware")).lower() == "cpu"
-    options = {"max_batch": max_batch or (1 if on_cpu else _GPU_BATCH)} | flags
+    options: dict[str, Any] = {"max_batch": max_batch or (1 if on_cpu else _GPU_BATCH)} | flags
     raise typer.Exit(serve_forever(checkpoint, lambda path: instanter.load_model(path, **options), settings))

@@ -13,8 +13,12 @@ PROTOCOL = 1
 
 _DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][1-9]\d{0,5})")
 """Numbers and text. The raw bytes of any other type could be taken for pointers."""
-_MOST_VALUES = 200_000
+_LONGEST_LIST, _MOST_VALUES = 4096, 100_000
 """Outside arrays. One byte can make an empty list of sixty, so a message's size alone does not bound its cost."""
+
+# glibc returns each message's buffers to the system, and the next message faults them in again, which takes longer
+# than sending it. Once it has seen a block this large freed, it keeps smaller ones. The block is never touched.
+np.empty(16 << 20, np.uint8)
 
 
 def pack(message: Any) -> bytes:
@@ -41,13 +45,13 @@ def unpack(data: bytes) -> Any:
             list_hook=counted,
             object_hook=lambda fields: _to_numpy(counted(fields)),
             ext_hook=_refuse_extension,
-            max_array_len=_MOST_VALUES,
-            max_map_len=_MOST_VALUES,
+            max_array_len=_LONGEST_LIST,
+            max_map_len=_LONGEST_LIST,
         )
     except InputError:
         raise
     except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"the message is not valid msgpack: {str(error) or type(error).__name__:.200}") from None
+        raise InputError(f"the message cannot be read as msgpack: {str(error) or type(error).__name__:.200}") from None
 
 
 def _from_numpy(value: Any) -> dict[bytes, Any]:

@@ -13,7 +13,7 @@ def check_access(headers: Mapping[str, str], api_key: str | None) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "api-key" or not hmac.compare_digest(given.strip().encode(), api_key.encode()):
             raise Refusal("bad request", "this server needs its key, in the header 'Authorization: Api-Key KEY'", 401)
-    # Loopback keeps out other machines, but not a page in a browser on this one. Browsers always name the page's origin.
+    # Loopback keeps out other machines, but not a page in a browser on this one. A browser names the page's origin.
     elif "origin" in headers and not _is_own(headers["origin"], headers.get("host", "")):
         raise Refusal("bad request", "requests from web pages are refused; leave out the Origin header", 403)
 

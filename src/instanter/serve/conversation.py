@@ -12,7 +12,7 @@ from instanter.errors import InputError
 from instanter.robots.spec import PolicySpec
 from instanter.serve.access import check_access
 from instanter.serve.pacing import Robot
-from instanter.serve.refusal import Refusal, refusal_for
+from instanter.serve.refusal import Refusal
 from instanter.serve.requests import Call, read_request
 from instanter.serve.service import Service
 
@@ -23,8 +23,8 @@ _HEAVY_BYTES = 4_000_000
 async def converse(socket: WebSocket, service: Service) -> None:
     try:
         check_access(socket.headers, service.settings.api_key)
-        if service.stopping or service.scheduler.fault:
-            service.ready_policy()
+        if service.loaded.done() and (reason := service.why_not_ready()):
+            raise Refusal("not ready", reason)
         with service.connection() as robot, suppress(WebSocketDisconnect, TimeoutError):
             await socket.accept()
             await _Conversation(socket, service, robot).run()
@@ -70,8 +70,7 @@ class _Conversation:
                 return False
             frame: bytes | str = pack(reply)
         except Exception as error:
-            kind, frame = _told(error)
-            self._service.metrics.requests[kind].inc()
+            frame = str(self._service.refuse(error))
             await asyncio.sleep(0)  # A flood of bad requests takes turns with everyone else.
         await self._send(frame)
         return True
@@ -83,8 +82,3 @@ class _Conversation:
 
 def _read(data: bytes, spec: PolicySpec) -> Call:
     return read_request(unpack(data), spec)
-
-
-def _told(error: Exception) -> tuple[str, str]:
-    refusal = refusal_for(error)
-    return refusal.kind, str(refusal)

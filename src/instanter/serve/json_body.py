@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, JpegImagePlugin, PngImagePlugin
+from PIL import ImageOps, JpegImagePlugin, PngImagePlugin
 
 from instanter.errors import InputError
 from instanter.robots.arrays import as_array

@@ -34,7 +34,7 @@ def serve_forever(checkpoint: str, load: Callable[[str], Policy], settings: Sett
     def on_signal(number: int, _: object) -> None:
         # Loading is not safe to interrupt, and until it ends there is nothing to drain.
         if number in _STOPS and not loaded:
-            _leave(0)
+            os._exit(0)
         events.put(number)
 
     loaded = False
@@ -54,7 +54,7 @@ def serve_forever(checkpoint: str, load: Callable[[str], Policy], settings: Sett
         logger.info("stopping")
     status = 1 if server.service.scheduler.fault else 0
     if server.working:
-        _leave(status)
+        os._exit(status)  # An orderly exit aborts if another thread is inside torch.
     return status
 
 
@@ -81,8 +81,3 @@ def _handling(numbers: tuple[int, ...], handler: Callable[[int, Any], None]) -> 
     finally:
         for number, previous in before.items():
             signal.signal(number, previous)
-
-
-def _leave(status: int) -> None:
-    """An orderly exit aborts if another thread is inside torch."""
-    os._exit(status)

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import lru_cache
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -116,11 +116,12 @@ def _check_other_keys(message: dict[Any, Any], known: set[str], own_form: bool) 
 
 @lru_cache(maxsize=1024)
 def _option_like(key: str) -> str | None:
+    key = key.lower().strip()
     if key in ("instruction", "language_instruction"):
         return "prompt"
-    close = difflib.get_close_matches(key.lower().strip(), _OPTIONS, 1, cutoff=0.8)
-    # A robot may well report its speed, or an index.
-    return close[0] if close and key not in ("speed", "idx") else None
+    # Short names are too like other words: a robot may well report its speed.
+    close = difflib.get_close_matches(key, [name for name in _OPTIONS if len(name) > 4 or name == key], 1, cutoff=0.8)
+    return close[0] if close else None
 
 
 def _prompt(message: dict[Any, Any]) -> Any:
@@ -156,7 +157,8 @@ def _guidance(message: dict[Any, Any]) -> Guidance | None:
 def _deadline_s(value: Any) -> float | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e12:
+    value = value.item() if isinstance(value, np.number) else value
+    if type(value) not in (int, float) or not abs(value) < 1e12:
         raise InputError(f"deadline_ms: expected a number of milliseconds, found {value!r:.40}")
     # Being late already buys no place ahead of those who came first.
     return max(float(value), 0) / 1e3

@@ -27,14 +27,15 @@ _BODY_S = 30
 def make_app(service: Service, swapper: Swapper) -> FastAPI:
     app, api_key = FastAPI(openapi_url=None), service.settings.api_key
 
-    # openpi's server takes any path, and proxies in front of it rely on that.
+    # Any path, as with openpi's server.
     @app.websocket("/{_:path}")
     async def socket(socket: WebSocket) -> None:
         await converse(socket, service)
 
     @app.api_route("/healthz", methods=["GET", "HEAD"])
     async def health() -> Response:
-        return PlainTextResponse(*(("server error: inference failed\n", 503) if service.scheduler.fault else ("OK\n",)))
+        failed = service.scheduler.fault
+        return PlainTextResponse("server error: inference failed\n", 503) if failed else PlainTextResponse("OK\n")
 
     @app.api_route("/readyz", methods=["GET", "HEAD"])
     async def readiness() -> Response:
@@ -59,9 +60,7 @@ def make_app(service: Service, swapper: Swapper) -> FastAPI:
                 async with _departure(request) as gone:
                     reply = await service.answer(body, _read, robot, gone, heavy=True)
         except Exception as error:
-            refusal = refusal_for(error)
-            service.metrics.requests[refusal.kind].inc()
-            return _refuse(refusal)
+            return _refuse(service.refuse(error))
         return _json(reply and reply | {"actions": reply["actions"].tolist()})
 
     @app.post("/swap")

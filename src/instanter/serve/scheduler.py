@@ -57,6 +57,7 @@ class Scheduler:
         self._changed, self._pacing = threading.Condition(), Pacing()
         self._waiting: list[Job] = []
         self._closed = False
+        self.running: Policy | None = None
         self.fault: str | None = None
         self.thread = threading.Thread(target=self._work, name="instanter-inference", daemon=True)
 
@@ -91,7 +92,8 @@ class Scheduler:
     def _work(self) -> None:
         # No name here holds a batch, which would keep a replaced policy in memory.
         while self._run(self._next_batch()):
-            pass
+            self.running = None
+        self.running = None
 
     def _next_batch(self) -> list[Job]:
         with self._changed:
@@ -107,6 +109,7 @@ class Scheduler:
                 start = self._pacing.start_by(free, len(batch), room, batch[0].deadline)
                 if start <= now:
                     self._waiting = [job for job in self._waiting if job not in batch]
+                    self.running = batch[0].policy
                     return batch
                 del batch
                 self._changed.wait(start - now)

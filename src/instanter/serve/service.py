@@ -16,7 +16,7 @@ from instanter.errors import InstanterError
 from instanter.robots.spec import PolicySpec
 from instanter.serve.metrics import Metrics
 from instanter.serve.pacing import Robot
-from instanter.serve.refusal import Refusal
+from instanter.serve.refusal import Refusal, refusal_for
 from instanter.serve.requests import Call
 from instanter.serve.scheduler import UNHURRIED_S, Job, Outcome, Scheduler
 from instanter.serve.settings import Settings
@@ -29,7 +29,7 @@ Reader = Callable[[bytes, PolicySpec], Call]
 
 
 class Service:
-    """Lives on `loop`. Only `install` and the attributes are for other threads."""
+    """Lives on `loop`. Only `install`, `uses`, `drain` and the attributes are for other threads."""
 
     def __init__(self, settings: Settings, loop: asyncio.AbstractEventLoop, on_fault: Callable[[], None]) -> None:
         self.settings, self._loop = settings, loop
@@ -37,7 +37,9 @@ class Service:
         self.policy: Policy | None = None
         self.loaded: asyncio.Future[None] = loop.create_future()
         self.stopping = False
-        self._connections, self._accepted, self._idle = 0, 0, threading.Event()
+        self._in_use: list[Policy] = []
+        """For each request that has not been answered, the policy that it was given to."""
+        self._connections, self._idle = 0, threading.Event()
         self._idle.set()
         self.metrics.connections.set_function(lambda: self._connections)
         self.metrics.queued.set_function(lambda: self.scheduler.queued)
@@ -49,6 +51,9 @@ class Service:
         self.metrics.policy.info({"fingerprint": policy.fingerprint})
         if first:
             self._loop.call_soon_threadsafe(self.loaded.set_result, None)
+
+    def uses(self, policy: Policy) -> bool:
+        return policy in self._in_use or self.scheduler.running is policy
 
     def why_not_ready(self) -> str | None:
         if self.scheduler.fault:
@@ -99,23 +104,27 @@ class Service:
     async def answer(
         self, data: bytes, read: Reader, robot: Robot, gone: asyncio.Future[None], *, heavy: bool
     ) -> dict[str, Any] | None:
-        """The reply, or `None` if `gone` finishes first. A `heavy` request is read on a thread, at the price of a hop."""
-        received = perf_counter()
-        self._accepted += 1
+        """The reply, or `None` if `gone` finishes first. A `heavy` request is read on another thread."""
+        received, policy = perf_counter(), self.ready_policy()
+        self._in_use.append(policy)
         self._idle.clear()
         try:
-            # After the count, so that a stop either waits for this request or refuses it.
-            policy = self.ready_policy()
+            self.ready_policy()  # Again, so that a stop on another thread either waits for this request or refuses it.
             call, request = await asyncio.to_thread(_read, data, read, policy) if heavy else _read(data, read, policy)
             deadline = received + (UNHURRIED_S if call.deadline_s is None else call.deadline_s)
             job = Job(policy, request, robot, deadline, self._loop.create_future())
             self.scheduler.submit(job)
             outcome = await _unless(gone, job.done)
         finally:
-            self._accepted -= 1
-            if not self._accepted:
+            self._in_use.remove(policy)
+            if not self._in_use:
                 self._idle.set()
         return outcome and self._reply(call, outcome, policy.fingerprint, received)
+
+    def refuse(self, error: Exception) -> Refusal:
+        refusal = refusal_for(error)
+        self.metrics.requests[refusal.kind].inc()
+        return refusal
 
     def drain(self) -> None:
         """Refuse new requests, and wait for the others. Call it from another thread."""

@@ -6,7 +6,6 @@ import gc
 import logging
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import asdict
@@ -19,9 +18,6 @@ from instanter.serve.service import Service
 
 if TYPE_CHECKING:
     from instanter.runtime.policy import Policy
-
-_LAST_REQUESTS_S = 2.0
-"""How long the old policy's last requests get before its memory is collected."""
 
 logger = logging.getLogger("instanter")
 
@@ -52,37 +48,38 @@ class Swapper:
         return done
 
     def _swap(self, checkpoint: str, done: Future[str]) -> None:
-        logger.info("loading %s to swap it in", checkpoint)
-        fingerprint, refusal = "", None
+        result: str | Refusal = Refusal("server error", "the swap broke off; the server's log has the cause")
         try:
-            old, fingerprint = self._switch(checkpoint)
-        except Exception as error:
-            foreseen = isinstance(error, InstanterError)
-            # As text, since a log record that held the error would hold the half-loaded model too.
-            logger.error("the swap failed, and the old policy stays: %s", str(error), exc_info=not foreseen)
-            cause = str(error) if foreseen else "the server's log has the cause"
-            kind = "bad request" if foreseen else "server error"
-            refusal = Refusal(kind, f"the swap failed, and the old policy stays: {cause}")  # type: ignore[arg-type]
-        else:
-            logger.info("now serving %s, with the fingerprint %s", checkpoint, fingerprint)
-            limit = time.monotonic() + _LAST_REQUESTS_S
-            while old() is not None and time.monotonic() < limit:
-                time.sleep(0.01)
-        try:
+            result = self._attempt(checkpoint)
+            # Out here, nothing refers to the policy that lost.
             _release_memory()
         finally:
-            self._service.metrics.swaps["failed" if refusal else "ok"].inc()
+            self._service.metrics.swaps["ok" if isinstance(result, str) else "failed"].inc()
             self._busy.release()
-            done.set_exception(refusal) if refusal else done.set_result(fingerprint)
+            if isinstance(result, str):
+                done.set_result(result)
+            else:
+                done.set_exception(result)
 
-    def _switch(self, checkpoint: str) -> tuple[weakref.ref[Policy], str]:
-        old = self._service.policy
+    def _attempt(self, checkpoint: str) -> str | Refusal:
+        old, failed = self._service.policy, "the swap failed, and the old policy stays"
         assert old is not None and self._load is not None
-        new = self._load(checkpoint)
-        _check_same_contract(old.spec, new.spec)
+        logger.info("loading %s to swap it in", checkpoint)
+        try:
+            new = self._load(checkpoint)
+            _check_same_contract(old.spec, new.spec)
+        except InstanterError as error:
+            logger.error("%s: %s", failed, str(error))
+            return Refusal("bad request", f"{failed}: {error}")
+        except Exception:
+            logger.exception(failed)
+            return Refusal("server error", f"{failed}; the server's log has the cause")
         self._service.install(new)
         self._checkpoint = checkpoint
-        return weakref.ref(old), new.fingerprint
+        logger.info("now serving %s, with the fingerprint %s", checkpoint, new.fingerprint)
+        while new is not old and self._service.uses(old):
+            time.sleep(0.01)
+        return new.fingerprint
 
 
 def _check_same_contract(old: PolicySpec, new: PolicySpec) -> None:

@@ -1,0 +1,157 @@
+"""The serving figures of docs/performance.md: what the socket adds to a call, and what batching gains for 8 robots.
+
+python -m benchmarks.serving [--hardware cpu]
+
+Each robot is a process of its own, with the real client, and asks again as soon as it is answered. Those processes
+import this file, so torch is imported only where a model is made.
+"""
+
+import argparse
+import json
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Any
+from urllib.request import ProxyHandler, build_opener
+
+import numpy as np
+
+from instanter.client import connect
+
+ROBOTS, TOKENS, CHUNK, CALLS, ROUNDS = 8, 48, 10, 8, 4
+Calls = list[dict[str, Any]]
+
+
+def closed_loop(predict: Callable[..., np.ndarray], calls: Calls, seconds: float) -> dict[str, Any]:
+    """Each call's start and end, and its actions. The clock is the same in every process."""
+    spans, actions, end = [], [], time.monotonic() + seconds
+    while (start := time.monotonic()) < end:
+        actions.append(predict(**calls[len(spans) % len(calls)]))
+        spans.append((start, time.monotonic()))
+    return {"spans": np.array(spans), "actions": np.array(actions)}
+
+
+def robot(orders: Connection) -> None:
+    orders.send("started")
+    while order := orders.recv():
+        url, calls, seconds = order
+        with connect(url, timeout=60) as policy:
+            orders.send("connected")
+            orders.recv()
+            result = closed_loop(policy.predict, calls, seconds)
+        orders.send(result)
+
+
+@contextmanager
+def robots(count: int) -> Iterator[list[Connection]]:
+    context = multiprocessing.get_context("spawn")
+    pipes = [context.Pipe() for _ in range(count)]
+    for _, theirs in pipes:
+        context.Process(target=robot, args=(theirs,), daemon=True).start()
+        theirs.close()
+    fleet = [ours for ours, _ in pipes]
+    for each in fleet:
+        each.recv()
+    yield fleet
+    for each in fleet:
+        each.send(None)
+
+
+def drive(fleet: list[Connection], url: str, calls: list[Calls], seconds: float) -> list[dict[str, Any]]:
+    for each, own in zip(fleet, calls, strict=True):
+        each.send((url, own, seconds))
+    for each in fleet:
+        each.recv()
+    for each in fleet:
+        each.send("go")
+    return [each.recv() for each in fleet]
+
+
+def latency_ms(results: list[dict[str, Any]]) -> dict[str, float]:
+    times = np.concatenate([np.diff(each["spans"]).ravel() for each in results]) * 1e3
+    return dict(zip(("p50", "p99", "max"), np.percentile(times, (50, 99, 100)).round(3).tolist(), strict=True))
+
+
+def worst_error(results: list[dict[str, Any]], alone: list[np.ndarray]) -> float:
+    """The largest RMS difference between a reply and the same call made alone, in process."""
+    errors = (
+        each["actions"] - own[np.arange(len(each["actions"])) % len(own)]
+        for each, own in zip(results, alone, strict=True)
+    )
+    return max(float(np.sqrt((error**2).mean((1, 2))).max()) for error in errors)
+
+
+def mean_batch(url: str) -> float:
+    with build_opener(ProxyHandler({})).open(url.replace("ws", "http", 1) + "/metrics") as reply:
+        values = dict(line.rsplit(" ", 1) for line in reply.read().decode().splitlines())
+    return round(float(values["instanter_batch_size_sum"]) / float(values["instanter_batch_size_count"]), 2)
+
+
+def overhead(policy: Any, calls: Calls, fleet: list[Connection], seconds: float) -> dict[str, Any]:
+    """One robot against the same calls in process, in alternate rounds so that both meet the same clocks."""
+    from instanter.serve import running
+
+    local, served = [], []
+    with running(policy) as url:
+        for _ in range(ROUNDS):
+            local.append(closed_loop(policy.predict, calls, seconds / ROUNDS))
+            served += drive(fleet[:1], url, [calls], seconds / ROUNDS)
+    error = worst_error(served, [np.array([policy.predict(**call) for call in calls])] * ROUNDS)
+    assert error < 1e-5, error
+    before, after = latency_ms(local), latency_ms(served)
+    return {"in_process_ms": before, "served_ms": after, "added_ms": round(after["p50"] - before["p50"], 3)}
+
+
+def batching(policy: Any, calls: list[Calls], fleet: list[Connection], seconds: float) -> dict[str, Any]:
+    from instanter.serve import running
+
+    alone, report = [np.array([policy.predict(**call) for call in own]) for own in calls], {}
+    between_robots = float(np.sqrt(((alone[0] - alone[1]) ** 2).mean((1, 2))).min())
+    for name, limit in {"in_turn": 1, "batched": ROBOTS}.items():
+        with running(policy, max_batch=limit) as url:
+            results = drive(fleet, url, calls, seconds)
+            spans = np.concatenate([each["spans"] for each in results])
+            report[name] = {
+                "chunks_per_s": round(len(spans) / float(np.ptp(spans)), 1),
+                "latency_ms": latency_ms(results),
+                "mean_batch": mean_batch(url),
+                "worst_rms_from_alone": round(worst_error(results, alone), 5),
+            }
+        assert report[name]["worst_rms_from_alone"] < 0.2 * between_robots, (report, between_robots)
+    return report | {"gain": round(report["batched"]["chunks_per_s"] / report["in_turn"]["chunks_per_s"], 3)}
+
+
+def generated(hardware: str, views: int, max_batch: int) -> tuple[Any, list[Calls]]:
+    """A Pi0.5, and calls of its own for each robot that a batch holds."""
+    from instanter.bench.generated import FULL, REDUCED, GeneratedPi
+    from instanter.bench.inputs import random_calls
+    from instanter.hardware import resolve_hardware
+    from instanter.runtime.loading import load_policy
+
+    arch = resolve_hardware(hardware)
+    pipeline = GeneratedPi("pi05", REDUCED if arch == "cpu" else FULL, views, TOKENS, CHUNK)
+    policy = load_policy(pipeline, arch, "float32" if arch == "cpu" else "bf16", max_batch=max_batch)
+    calls = random_calls(pipeline.processor, max_batch * CALLS, TOKENS)
+    seeded = [call | {"seed": seed} for seed, call in enumerate(calls)]
+    return policy, [seeded[index::max_batch] for index in range(max_batch)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--hardware", default="auto", help="cpu runs a reduced model")
+    parser.add_argument("--seconds", type=float, default=4, help="for each of the six measurements")
+    arguments = parser.parse_args()
+    hardware, seconds = arguments.hardware, arguments.seconds
+    with robots(ROBOTS) as fleet:
+        policy, calls = generated(hardware, 3, 1)
+        print("Three 224x224 frames", json.dumps(overhead(policy, calls[0], fleet, seconds)), flush=True)
+        del policy
+        policy, calls = generated(hardware, 2, ROBOTS)
+        print("Pi0.5 Small, a lone robot", json.dumps(overhead(policy, calls[0], fleet, seconds)), flush=True)
+        print(f"Pi0.5 Small, {ROBOTS} robots", json.dumps(batching(policy, calls, fleet, seconds)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
