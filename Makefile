@@ -7,13 +7,7 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 .PHONY: demo test lint format
 
 demo: $(VENV)/.installed
-ifeq ($(GPU),)
-	@echo "No NVIDIA GPU: timing a reduced Pi0.5 with generated weights on the CPU."
-	$(BIN)/instanter bench --hardware cpu
-else
-	@echo "Timing a full-size Pi0.5 with generated weights on the GPU."
-	$(BIN)/instanter bench
-endif
+	$(BIN)/instanter demo
 
 # Tests on a GPU run one at a time, since they measure its time and memory.
 test: $(VENV)/.installed-dev

@@ -9,6 +9,7 @@ import typer
 from instanter import __version__
 from instanter.cli.bench import bench
 from instanter.cli.console import log_to_stderr
+from instanter.cli.demo import demo
 from instanter.cli.doctor import doctor
 from instanter.cli.inspect import inspect
 from instanter.cli.run import run
@@ -16,7 +17,7 @@ from instanter.cli.serve import serve
 from instanter.errors import InstanterError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (run, serve, inspect, bench, doctor):
+for _command in (demo, run, serve, inspect, bench, doctor):
     app.command()(_command)
 
 
