@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from pydantic import BaseModel, NonNegativeInt
 
-from instanter.checkpoints.files import read_arrays, read_object
+from instanter.checkpoints.files import read_arrays, read_object, typed_path
 from instanter.errors import CheckpointError, InputError
 from instanter.robots.frames import Cameras
 from instanter.robots.joints import Joints, numbered
@@ -24,7 +24,7 @@ class RobotConfig(BaseModel):
     input_features: dict[str, Feature]
     output_features: dict[str, Feature]
     normalization_mapping: dict[str, str] = {}
-    action_feature_names: list[str] | None = None
+    action_feature_names: list[str] | list[list[str]] | None = None
     use_relative_actions: bool = False
     empty_cameras: NonNegativeInt = 0
 
@@ -61,7 +61,7 @@ def read_cameras(config: RobotConfig, before: SavedSteps) -> Cameras:
 
 def find_statistics(given: str | os.PathLike[str]) -> Path:
     """A data set's `meta/stats.json`, by its path or that of a folder above it, or a step's saved safetensors file."""
-    path = Path(given).expanduser()
+    path = typed_path(given)
     for candidate in (path, path / "stats.json", path / "meta" / "stats.json"):
         if candidate.is_file():
             return candidate
@@ -80,12 +80,18 @@ def read_joints(
     action = _scaling(config, after, statistics, ACTION, config.output_features[ACTION])
     if statistics and state.mode == action.mode == "identity":
         raise InputError(f"statistics does not apply to {folder}, whose saved steps normalise nothing")
-    # A fine-tune inherits its base model's padded state feature; the statistics have the robot's width.
+    # A fine-tune inherits the state feature of its base model; its own saved statistics have the robot's width.
     declared = config.input_features[STATE].shape, config.output_features[ACTION].shape
-    if declared[0] not in ([state.width], [padded_width]) or declared[1] != [action.width]:
+    if (statistics and declared[0] not in ([state.width], [padded_width])) or declared[1] != [action.width]:
         raise CheckpointError(
             f"{folder}: config.json gives the state and the action the shapes {declared[0]} and {declared[1]}, "
             f"but their statistics have {state.width} and {action.width} columns"
+        )
+
+    if state.mode == "identity" and state.width == padded_width != action.width and not _saved_width(before):
+        raise CheckpointError(
+            f"{folder}: the state has no statistics, and its shape in config.json, [{padded_width}], is the base "
+            f"model's padding. Set input_features > {STATE} > shape to the robot's own width"
         )
 
     relative = before.find(Relative)
@@ -100,7 +106,8 @@ def read_joints(
     if columns and columns[-1] >= state.width:
         raise CheckpointError(f"{folder}: action column {columns[-1]} is relative, but the state has {state.width}")
 
-    names = tuple(config.action_feature_names or (relative and relative.action_names) or ())
+    listed = config.action_feature_names or (relative.action_names if relative else None) or []
+    names = tuple(name for entry in listed for name in ([entry] if isinstance(entry, str) else entry))
     if len(names) != action.width:
         names = numbered("joint", action.width)
     # LeRobot's arms report the motor positions that they are commanded by, in the same order.
@@ -115,7 +122,7 @@ def _scaling(config: RobotConfig, steps: SavedSteps, given: Path | None, key: st
     mode = cast(Mode, step.norm_map.get(kind, "IDENTITY").lower())
     chosen = step.normalize_observation_keys
     if mode == "identity" or (key == STATE and chosen is not None and key not in chosen):
-        return Scaling.identity(feature.shape[-1] if feature.shape else 1)
+        return Scaling.identity((key == STATE and _saved_width(steps)) or (feature.shape[-1] if feature.shape else 1))
     path = given or steps.statistics
     statistics = _statistics_of(key, path) if path else {}
     # LeRobot would pass the values through as they are in either case.
@@ -125,6 +132,12 @@ def _scaling(config: RobotConfig, steps: SavedSteps, given: Path | None, key: st
             "Base models are saved without any: pass statistics= with the training data set's meta/stats.json"
         )
     return Scaling.lerobot(mode, *read_pair(statistics, mode, f"{path}: {key}"), step.eps)
+
+
+def _saved_width(steps: SavedSteps) -> int:
+    """The state's width by the statistics that training saves even when it normalises nothing; 0 without them."""
+    saved = _statistics_of(STATE, steps.statistics) if steps.statistics and steps.statistics.exists() else {}
+    return max((values.size for values in saved.values()), default=0)
 
 
 def _statistics_of(key: str, path: Path) -> Mapping[str, Any]:

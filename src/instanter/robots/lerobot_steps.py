@@ -44,12 +44,16 @@ class Rename(Step):
 class Relative(Step):
     enabled: bool = False
     exclude_joints: list[str] | None = None
-    action_names: list[str] | None = None
+    action_names: list[str] | list[list[str]] | None = None
 
     def columns(self, width: int) -> tuple[int, ...]:
-        """All but those whose name contains an excluded one. A column without a name is never excluded."""
+        """All but those whose name contains an excluded one. A column without a name is never excluded.
+
+        Some data sets nest their names in a second list. LeRobot then takes each inner list for one column's name.
+        """
         excluded = [part.lower() for part in self.exclude_joints or () if part]
-        absolute = {i for i, name in enumerate(self.action_names or ()) if any(p in name.lower() for p in excluded)}
+        names = [str(name).lower() for name in self.action_names or ()]
+        absolute = {column for column, name in enumerate(names) if any(part in name for part in excluded)}
         return tuple(column for column in range(width) if self.enabled and column not in absolute)
 
 

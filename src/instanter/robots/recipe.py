@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationInfo, field_validator, model_validator
 
-from instanter.checkpoints.files import read_bytes, read_json
+from instanter.checkpoints.files import read_bytes, read_json, typed_path
 from instanter.errors import CheckpointError, InputError
 from instanter.robots.adapters import ADAPTERS
 from instanter.robots.joints import numbered
@@ -124,7 +124,7 @@ def load_recipe(source: str | os.PathLike[str]) -> Recipe:
     """A built-in recipe by its name, or a YAML or JSON file."""
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"recipe must be a built-in name or the path of a YAML or JSON file, got {source!r}")
-    path = Path(source).expanduser()
+    path = typed_path(source)
     if source in built_in_names():
         path = _BUILT_IN / f"{source}.yaml"
     elif not os.path.isfile(path):

@@ -205,3 +205,31 @@ def test_an_adapter_takes_its_weights_from_the_base_and_its_processing_from_its_
     described = opened(folder, base=base).describe()
     assert described["adapters_merged"] > 0
     assert described["statistics"]["source"].startswith(str(folder))
+
+
+@pytest.mark.parametrize(("inherited", "mode"), [(8, "QUANTILES"), (8, "IDENTITY"), (32, "IDENTITY")])
+def test_the_statistics_outrank_an_inherited_state_shape(folder, inherited, mode):
+    set_step(folder / BEFORE, "normalizer", norm_map={"STATE": mode, "ACTION": "QUANTILES"})
+    expected = round_trip(folder)
+    with editing(folder / "config.json") as config:
+        config["input_features"]["observation.state"]["shape"] = [inherited]
+    assert round_trip(folder) == expected
+
+
+def test_a_state_width_that_nothing_gives_is_asked_for(folder):
+    set_step(folder / BEFORE, "normalizer", norm_map={"STATE": "IDENTITY", "ACTION": "QUANTILES"})
+    (folder / STATISTICS).unlink()
+    with editing(folder / "config.json") as config:
+        config["input_features"]["observation.state"]["shape"] = [32]
+    with pytest.raises(CheckpointError, match="robot's own width"):
+        opened(folder)
+
+
+def test_nested_names_are_shown_flat_but_masked_as_lerobot_does(folder):
+    with editing(folder / "config.json") as config:
+        names = config["action_feature_names"]
+        config["action_feature_names"] = [names]
+    set_step(folder / BEFORE, "relative", enabled=True, action_names=[names])
+    set_step(folder / AFTER, "absolute", enabled=True)
+    described = opened(folder).describe()
+    assert (described["joints"], described["relative_joints"]) == (names, names[1:])

@@ -194,3 +194,11 @@ def test_a_prompt_may_fill_the_limit_but_is_never_cut():
 def test_a_frame_that_cannot_be_resized_is_refused_before_the_network():
     with pytest.raises(InputError, match="too narrow"):
         encode(LIBERO, images=dict.fromkeys(["image", "wrist_image"], np.zeros((1, 500, 3), np.uint8)))
+
+
+def test_a_built_in_recipe_for_more_joints_than_ever_moved_is_refused(tmp_path):
+    group = {"q01": [0] * 32, "q99": [1] * 7 + [0] * 25}
+    (tmp_path / "norm_stats.json").write_text(json.dumps({"norm_stats": {"state": group, "actions": group}}))
+    with pytest.raises(CheckpointError, match=r"has 14 joints.*statistics for 7"):
+        opened(ALOHA, statistics=tmp_path)
+    assert opened(ALOHA, statistics=tmp_path, recipe=recipe_file(tmp_path, extends="pi05_aloha")).notices

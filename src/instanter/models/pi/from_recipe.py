@@ -15,7 +15,7 @@ from instanter.robots.frames import Cameras
 from instanter.robots.joints import Joints
 from instanter.robots.letterbox import Letterbox
 from instanter.robots.norm_stats import asset_files, find_statistics, read_scaling, used_columns
-from instanter.robots.recipe import likely_recipes, load_recipe
+from instanter.robots.recipe import built_in_names, likely_recipes, load_recipe
 from instanter.robots.scaling import Mode
 from instanter.robots.validation import validated
 
@@ -66,6 +66,11 @@ def setup_from_recipe(
         anchored_to="restored",
         adapter=ADAPTERS[recipe.adapter],
     )
+    if source in built_in_names() and (moving := used_columns(path, "actions", mode)) < len(recipe.joints):
+        raise CheckpointError(
+            f"the recipe {source} has {len(recipe.joints)} joints, but {path} has statistics for {moving} and then "
+            f"zeros. If the other joints never moved in training, say so with a recipe file that extends {source}"
+        )
     notices = tuple(
         f"The recipe has {len(names)} columns of {key}, but {path} has statistics for {used}. Assuming that the "
         "model was trained on a mix of robots, or with a constant column. If not, the recipe is the wrong one."
