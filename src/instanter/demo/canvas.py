@@ -10,7 +10,7 @@ Colour = tuple[int, int, int]
 
 PAPER, GRID, FAINT, INK = (27, 33, 47), (52, 61, 82), (146, 157, 181), (240, 243, 250)
 
-_SCALE = 2
+_SCALE = 3
 
 
 class Box(NamedTuple):

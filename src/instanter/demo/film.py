@@ -27,7 +27,7 @@ def write_gif(trials: Sequence[Trial], file: BinaryIO) -> None:
         durations += [_FIRST_MS, *[1000 * _TICKS_A_FRAME // RATE] * (len(ticks) - 2), _LAST_MS]
     # With one palette and no dither, a pixel that stays the same is stored once.
     sample = Image.fromarray(np.vstack([np.asarray(frame) for frame in frames[:: len(frames) // 8 + 1]]))
-    palette = sample.quantize(128, Image.Quantize.MAXCOVERAGE)
+    palette = sample.quantize(128, Image.Quantize.FASTOCTREE)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
 

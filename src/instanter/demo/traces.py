@@ -62,7 +62,7 @@ def _draw_frame(canvas: Canvas, box: Box) -> None:
 
 
 def _draw_commands(canvas: Canvas, points: list[tuple[float, float]], trial: Trial, first: int = 0) -> None:
-    canvas.line(points, INK, 1.5)
+    canvas.line(points, INK, 1.7)
     for (x, y), tick in zip(points, trial.ticks[first:], strict=False):
         if tick.seam or tick.held:
             canvas.dot(x, y, 3, FAINT if tick.held else INK)
