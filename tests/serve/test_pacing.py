@@ -1,6 +1,7 @@
 """On a simulated clock, in milliseconds, with batches that take as long as Pi0.5's on a fast GPU."""
 
 import math
+import random
 from typing import NamedTuple
 
 import pytest
@@ -12,6 +13,7 @@ class Batch(NamedTuple):
     members: list[int]
     waited: float
     end: float
+    latency: float
 
 
 def simulate(absences, *, limit=8, deadline=1000, count=60):
@@ -30,13 +32,15 @@ def simulate(absences, *, limit=8, deadline=1000, count=60):
         while True:
             admit(now)
             members = list(waiting)[:limit]
-            urgent = (waiting[members[0]] + deadline) / 1e3
-            start = 1e3 * pacing.start_by(free / 1e3, len(members), limit - len(members), urgent)
+            first = waiting[members[0]]
+            start = 1e3 * pacing.start_by(
+                [robots[index] for index in members], limit - len(members), first / 1e3, (first + deadline) / 1e3
+            )
             if start <= now + 1e-9:
                 break
             now = min([start, *due.values()])
         took = 5.4 + 5.2 * len(members)
-        batches.append(Batch(members, now - free, now + took))
+        batches.append(Batch(members, now - free, now + took, now + took - first))
         now += took
         pacing.ran([robots[index] for index in members], took / 1e3, now / 1e3)
         for place, index in enumerate(members):
@@ -57,6 +61,16 @@ def test_robots_that_come_straight_back_settle_into_one_batch():
     settled = simulate([always(1)] * 8)[12:]
     assert {len(batch.members) for batch in settled} == {8}
     assert 8 * (len(settled) - 1) / (settled[-1].end - settled[0].end) > 1.65 / 10.6
+
+
+@pytest.mark.parametrize("usual", [0.5, 2, 4])
+def test_stragglers_leave_batches_ahead_of_serving_in_turn(usual):
+    chance = random.Random(0)
+    absences = [lambda _: usual + chance.expovariate(2) + chance.uniform(0, 10) * (chance.random() < 0.02)] * 8
+    batched, in_turn = (simulate(absences, limit=limit, count=2000) for limit in (8, 1))
+    rates = [sum(len(batch.members) for batch in each) / each[-1].end for each in (batched, in_turn)]
+    assert rates[0] > 1.55 * rates[1]
+    assert max(batch.latency for batch in batched) < 0.95 * max(batch.latency for batch in in_turn)
 
 
 @pytest.mark.parametrize("ms", [20, 300])

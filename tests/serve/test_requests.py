@@ -41,6 +41,11 @@ def test_the_forms_of_a_prompt(prompt):
     assert arguments(OWN | {"prompt": None} | prompt)["prompt"] == "go"
 
 
+def test_whole_numbers_may_have_a_point():
+    given = arguments(request(seed=3.0, guidance={"previous": [[0, 0]], "delay": 1.0}))
+    assert [repr(each) for each in (given["seed"], given["guidance"].delay)] == ["3", "1"]
+
+
 @pytest.mark.parametrize(
     ("message", "error"),
     [

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from instanter import InstanterError
-from instanter.serve import Settings, running, scheduler, service
+from instanter.serve import Settings, pacing, running, scheduler, service
 from instanter.serve.server import Server
 from tests.serve.fakes import enqueue, hold, http, metric, request, until
 
@@ -54,8 +54,8 @@ def test_one_bad_result_spoils_no_other_in_its_batch(policy, serve, join):
 
 
 def test_a_batch_waits_for_a_robot_that_comes_straight_back(policy, serve, join, monkeypatch):
-    monkeypatch.setattr("instanter.serve.pacing._FIXED_SHARE", 1e9)
-    monkeypatch.setattr("instanter.serve.pacing._LONGEST_WAIT", 1e3)
+    for name in ("_QUICK", "_PATIENCE", "_STRAIGHT_BACK", "_WAITED_ENOUGH", "_LONGEST_WAIT"):
+        monkeypatch.setattr(pacing, name, 1e8)
     regular, other = join(url := serve()), join(url)
     for _ in range(4):
         assert regular.ask(request())["server_timing"]["batch"] == 1

@@ -44,8 +44,8 @@ def read_request(message: Any, spec: PolicySpec, read_frame: Callable[[Any, str]
         if own_form:
             images[name] = _own_frame(images[name], name, spec)
     arguments = {"images": images, "state": state, "prompt": _prompt(message)}
-    arguments |= {"seed": message.get("seed"), "noise": message.get("noise"), "guidance": _guidance(message)}
-    return Call(arguments, _deadline_s(message.get("deadline_ms")), _id(message.get("id")))
+    arguments |= {"seed": _whole(message.get("seed")), "noise": message.get("noise"), "guidance": _guidance(message)}
+    return Call(arguments, _deadline_s(message.get("deadline_ms")), _id(_whole(message.get("id"))))
 
 
 def _forms(spec: PolicySpec) -> str:
@@ -151,7 +151,12 @@ def _guidance(message: dict[Any, Any]) -> Guidance | None:
     if not isinstance(given, dict) or "previous" not in given or not all(key in _GUIDANCE for key in given):
         found = list(given) if isinstance(given, dict) else type(given).__name__
         raise InputError(f"guidance: expected a map with 'previous' and any of {list(_GUIDANCE[1:])}, found {found}")
-    return Guidance(**given)
+    return Guidance(**{key: _whole(value) for key, value in given.items()})
+
+
+def _whole(value: Any) -> Any:
+    """Some languages write every number with a point."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _deadline_s(value: Any) -> float | None:

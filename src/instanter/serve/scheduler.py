@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import logging
-import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -29,8 +28,7 @@ UNHURRIED_S = 1.0
 logger = logging.getLogger("instanter")
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     result: np.ndarray | InstanterError
     started: float
     ended: float
@@ -43,6 +41,7 @@ class Job:
     """The one that prepared the request, which a swap may since have replaced."""
     request: Request
     robot: Robot
+    received: float
     deadline: float
     done: asyncio.Future[Outcome]
 
@@ -79,7 +78,7 @@ class Scheduler:
         """Neither work nor wait for a robot that has left."""
         with self._changed:
             self._waiting = [job for job in self._waiting if job.robot is not robot]
-            robot.absences.clear()
+            robot.left()
             self._changed.notify()
 
     def close(self, reason: str = "the server stopped before this request's turn") -> None:
@@ -97,21 +96,18 @@ class Scheduler:
 
     def _next_batch(self) -> list[Job]:
         with self._changed:
-            free = math.inf
             while not self._closed:
                 if not self._waiting:
-                    free = math.inf
                     self._changed.wait()
                     continue
-                now = perf_counter()
-                free = min(free, now)
                 batch, room = self._most_urgent()
-                start = self._pacing.start_by(free, len(batch), room, batch[0].deadline)
-                if start <= now:
+                received = min(job.received for job in batch)
+                start = self._pacing.start_by([job.robot for job in batch], room, received, batch[0].deadline)
+                if start <= (now := perf_counter()):
                     self._waiting = [job for job in self._waiting if job not in batch]
                     self.running = batch[0].policy
                     return batch
-                del batch
+                del batch  # Its robots may leave during the wait.
                 self._changed.wait(start - now)
         return []
 

@@ -6,6 +6,7 @@ import asyncio
 import ipaddress
 import logging
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,11 @@ from instanter.serve.swapping import Swapper
 
 if TYPE_CHECKING:
     from instanter.runtime.policy import Policy
+
+if sys.platform == "win32":
+    from asyncio import new_event_loop
+else:
+    from uvloop import new_event_loop
 
 _PING_S = 20
 
@@ -43,7 +49,7 @@ class Server:
         self.url = f"ws://[{host}]:{port}" if ":" in host else f"ws://{host}:{port}"
         if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
             logger.warning("listening on %s with no API key: anyone who can reach it can use it", host)
-        self._loop = asyncio.new_event_loop()
+        self._loop = new_event_loop()
         self.service = Service(settings, self._loop, on_fault)
         self.swapper = Swapper(self.service, load, checkpoint)
         config = uvicorn.Config(

@@ -112,7 +112,7 @@ class Service:
             self.ready_policy()  # Again, so that a stop on another thread either waits for this request or refuses it.
             call, request = await asyncio.to_thread(_read, data, read, policy) if heavy else _read(data, read, policy)
             deadline = received + (UNHURRIED_S if call.deadline_s is None else call.deadline_s)
-            job = Job(policy, request, robot, deadline, self._loop.create_future())
+            job = Job(policy, request, robot, received, deadline, self._loop.create_future())
             self.scheduler.submit(job)
             outcome = await _unless(gone, job.done)
         finally:
