@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,8 @@ class Optimiser:
     def __init__(self, module: nn.Module) -> None:
         self._parameters = list(module.parameters())
         self.rate = torch.zeros((), device=self._parameters[0].device)
-        by_shape, others = defaultdict(list), []
+        by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        others: list[Tensor] = []
         for name, parameter in module.named_parameters():
             in_a_block = parameter.ndim == 2 and any(part in name for part in ("vision.", "language.", "expert."))
             (by_shape[parameter.shape] if in_a_block and "positions" not in name else others).append(parameter)
@@ -29,7 +31,7 @@ class Optimiser:
         nn.utils.clip_grad_norm_(self._parameters, 1.0)
         self._adam.step()
         for group, momentum in self._groups:
-            gradient = torch.stack([parameter.grad for parameter in group])
+            gradient = torch.stack([cast(Tensor, parameter.grad) for parameter in group])
             momentum.lerp_(gradient, 1 - _MOMENTUM)
             # The factor gives the update about the size of Adam's, so that one rate serves both.
             update = _orthogonal(gradient.lerp(momentum, _MOMENTUM)).float() * 0.2 * math.sqrt(max(group[0].shape))
