@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from openpi_client import msgpack_numpy as openpi
 
 from instanter import InputError
-from instanter.client.wire import pack, unpack
+from instanter.client.wire import pack, pack_parts, unpack
 
 BLOCK = np.arange(24).reshape(2, 3, 4)
 VALUES = [
@@ -88,3 +88,11 @@ def test_a_damaged_message_raises_only_input_error(place, byte):
 def test_what_cannot_be_sent(value):
     with pytest.raises(InputError):
         pack(value)
+
+
+def test_large_arrays_are_sent_from_where_they_lie():
+    frame = np.random.default_rng(0).integers(0, 256, (201, 203, 3), np.uint8)
+    message = {"a": frame, "state": np.ones(3), "b": [frame[::-1], "end"]}
+    parts = pack_parts(message)
+    assert np.shares_memory(np.asarray(parts[1]), frame)
+    assert b"".join(parts) == openpi.packb(message)

@@ -1,3 +1,4 @@
+import gc
 import threading
 from unittest import mock
 
@@ -118,5 +119,20 @@ def test_guided_batches_give_each_request_what_it_gets_alone(pipeline, varied, j
         failure, *others = tuned.run([broken, *prepared[1:3]])
     assert not begin.called
     assert isinstance(failure, instanter.InstanterError)
-    np.testing.assert_array_equal(others, results[1:3])
+    if jacobian:  # PyTorch's backward pass of attention adds with atomics, so its last bits vary.
+        assert rms(others - expected[1:3]) <= 1.01 * rms(results[1:3] - expected[1:3])
+    else:
+        np.testing.assert_array_equal(others, results[1:3])
     assert tuned.fingerprint == exact.fingerprint
+
+
+def test_a_dropped_policy_gives_its_memory_back(pipeline, varied):
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    policy = load_policy(pipeline, detect_arch(), "bf16")
+    policy.predict(**varied[0])
+    weights = sum(parameter.nbytes for parameter in policy._engine.sampler.model.parameters())
+    loaded = torch.cuda.memory_allocated()
+    del policy
+    # cuBLAS keeps a workspace for each stream that it has met.
+    assert torch.cuda.memory_allocated() <= min(loaded - weights, before + (40 << 20))

@@ -32,9 +32,10 @@ def test_matches_lerobot_with_relative_actions_anchored_anew(name):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_full_weight_lands_on_the_previous_chunk_in_robot_units(case):
-    """The last of two steps has a strength of 2, which cancels the miss exactly, for any adapter and anchor."""
-    policy, (_, previous), (call, unguided) = load(case, steps=2), *list(calls(case))[:2]
+@pytest.mark.parametrize("steps", [1, 2])
+def test_full_weight_lands_on_the_previous_chunk_in_robot_units(case, steps):
+    """Here the last step's strength is `steps`, which cancels the miss exactly, for any adapter and anchor."""
+    policy, (_, previous), (call, unguided) = load(case, steps=steps), *list(calls(case))[:2]
     guided = policy.predict(**call, guidance=Guidance(previous[2:6], delay=4))
     scale = np.abs(previous).max()
     assert np.abs(unguided[:4] - previous[2:6]).max() > 0.05 * scale

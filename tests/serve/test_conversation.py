@@ -136,7 +136,7 @@ def test_a_peer_that_takes_no_replies_delays_nobody(policy, serve, join, monkeyp
     run, huge = policy.run, np.zeros(5_000_000, np.float32)
     monkeypatch.setattr(policy, "run", lambda requests: [huge if each[0, 0] else each for each in run(requests)])
     with deaf_peer(url := serve(), *[request("deaf")] * 10):
-        assert policy.next_batch() == policy.next_batch() == ["deaf"]
+        assert policy.next_batch() == ["deaf"]
         robot = join(url)
         assert all(robot.ask(request(value=0, id=index))["id"] == index for index in range(20))
         assert list(policy.batches.queue) == [["go"]] * 20

@@ -14,7 +14,7 @@ from websockets.uri import WebSocketURI, parse_uri
 
 from instanter.client.checks import frames_of, positive
 from instanter.client.connection import Connection, UnavailableError
-from instanter.client.wire import PROTOCOL, pack, unpack
+from instanter.client.wire import PROTOCOL, pack_parts, unpack
 from instanter.errors import InputError, InstanterError
 from instanter.robots.arrays import as_array
 from instanter.robots.guidance import Guidance
@@ -90,11 +90,11 @@ class RemotePolicy:
         request = {key: value for key, value in request.items() if value is not None}
         with self._exchange(self._timeout if timeout is None else positive(timeout, "timeout")) as (link, deadline):
             self._calls += 1
-            message = pack({**request, "id": self._calls})
+            parts = pack_parts({**request, "id": self._calls})
             # The server would cut it off in mid-send, which looks like a fault worth retrying.
-            if len(message) > self._largest:
-                raise InputError(f"the request has {len(message)} bytes, and {self._name} takes {self._largest}")
-            link.send(message, deadline)
+            if (size := sum(map(len, parts))) > self._largest:
+                raise InputError(f"the request has {size} bytes, and {self._name} takes {self._largest}")
+            link.send(parts, deadline)
             reply = link.receive(deadline)
             if isinstance(reply, bytes):
                 return self._actions(reply)

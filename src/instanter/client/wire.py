@@ -1,6 +1,7 @@
 """Messages between a robot and a server: msgpack, with NumPy arrays in the form that openpi's client uses."""
 
 import math
+import os
 import re
 from typing import Any
 
@@ -16,16 +17,39 @@ _DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][1-9]\d{0,5})")
 _LONGEST_LIST, _MOST_VALUES = 4096, 100_000
 """Outside arrays. One byte can make an empty list of sixty, so a message's size alone does not bound its cost."""
 
+_LARGE, _BIN_32 = 1 << 16, b"\xc6"
+_STAND_IN = os.urandom(16)
+_PACKED_STAND_IN = msgpack.packb(_STAND_IN)
+
 # glibc returns each message's buffers to the system, and the next message faults them in again, which takes longer
 # than sending it. Once it has seen a block this large freed, it keeps smaller ones. The block is never touched.
 np.empty(16 << 20, np.uint8)
 
 
 def pack(message: Any) -> bytes:
+    return b"".join(pack_parts(message))
+
+
+def pack_parts(message: Any) -> list[bytes | memoryview]:
+    """`pack`'s bytes in parts, of which the large arrays' are views of the arrays themselves."""
+    large: list[memoryview] = []
+
+    def from_numpy(value: Any) -> dict[bytes, Any]:
+        fields = _from_numpy(value)
+        if isinstance(data := fields[b"data"], memoryview) and _LARGE <= len(data) < 1 << 32:
+            large.append(data)
+            fields[b"data"] = _STAND_IN
+        return fields
+
     try:
-        return msgpack.packb(message, default=_from_numpy)
+        first, *rest = msgpack.packb(message, default=from_numpy).split(_PACKED_STAND_IN)
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"the message cannot be sent: {error}") from None
+    parts = [first]
+    for data, after in zip(large, rest, strict=True):
+        parts[-1] += _BIN_32 + len(data).to_bytes(4)
+        parts += [data, after]
+    return parts
 
 
 def unpack(data: bytes) -> Any:

@@ -58,4 +58,7 @@ class Guidance:
     def strengths(self, times: np.ndarray) -> np.ndarray:
         """The strength at each flow time, where 1 is pure noise."""
         with np.errstate(divide="ignore"):
-            return np.minimum((times**2 + (1 - times) ** 2) / (times * (1 - times)), self.max_weight)
+            strengths = np.minimum((times**2 + (1 - times) ** 2) / (times * (1 - times)), self.max_weight)
+        # No later step corrects an overshoot of the last. This binds only with one step, where LeRobot's would lunge.
+        strengths[-1] = min(strengths[-1], len(times))
+        return strengths

@@ -1,4 +1,4 @@
-"""The server's addresses."""
+"""The server's HTTP addresses."""
 
 import asyncio
 import json
@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import FastAPI, Request, Response, WebSocket
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
@@ -14,7 +14,6 @@ from starlette.requests import ClientDisconnect
 from instanter.errors import InputError
 from instanter.robots.spec import PolicySpec
 from instanter.serve.access import check_access
-from instanter.serve.conversation import converse
 from instanter.serve.json_body import parse_json, read_frame
 from instanter.serve.refusal import Refusal, refusal_for
 from instanter.serve.requests import Call, read_request
@@ -26,11 +25,6 @@ _BODY_S = 30
 
 def make_app(service: Service, swapper: Swapper) -> FastAPI:
     app, api_key = FastAPI(openapi_url=None), service.settings.api_key
-
-    # Any path, as with openpi's server.
-    @app.websocket("/{_:path}")
-    async def socket(socket: WebSocket) -> None:
-        await converse(socket, service)
 
     @app.api_route("/healthz", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -54,11 +48,12 @@ def make_app(service: Service, swapper: Swapper) -> FastAPI:
     @app.post("/infer")
     async def infer(request: Request) -> Response:
         check_access(request.headers, api_key)
+        reply: dict[str, Any] = {}
         try:
             with service.connection() as robot:
                 body = await _body(request, service)
                 async with _departure(request) as gone:
-                    reply = await service.answer(body, _read, robot, gone, heavy=True)
+                    await service.answer(body, _read, robot, gone, heavy=True, send=reply.update)
         except Exception as error:
             return _refuse(service.refuse(error))
         return _json(reply and reply | {"actions": reply["actions"].tolist()})

@@ -43,6 +43,8 @@ class Job:
     robot: Robot
     received: float
     deadline: float
+    respond: Callable[[Outcome], None]
+    """Sends actions from the scheduler's thread, which spares the robot a wait for the event loop."""
     done: asyncio.Future[Outcome]
 
 

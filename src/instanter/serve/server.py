@@ -11,11 +11,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 import uvicorn
 
 from instanter.errors import InputError, InstanterError
+from instanter.serve.conversation import converse
+from instanter.serve.link import PING_S, Link
 from instanter.serve.routes import make_app
 from instanter.serve.service import Service
 from instanter.serve.settings import Settings
@@ -25,11 +28,9 @@ if TYPE_CHECKING:
     from instanter.runtime.policy import Policy
 
 if sys.platform == "win32":
-    from asyncio import new_event_loop
+    from asyncio import SelectorEventLoop as new_event_loop
 else:
     from uvloop import new_event_loop
-
-_PING_S = 20
 
 logger = logging.getLogger("instanter")
 
@@ -54,12 +55,7 @@ class Server:
         self.swapper = Swapper(self.service, load, checkpoint)
         config = uvicorn.Config(
             make_app(self.service, self.swapper),
-            ws="websockets-sansio",
-            # A message past this closes its connection. One that is less far over the limit gets an answer.
-            ws_max_size=2 * settings.max_message_bytes,
-            ws_per_message_deflate=False,
-            ws_ping_interval=min(_PING_S, settings.silence_s),
-            ws_ping_timeout=settings.silence_s,
+            ws=cast(Any, partial(Link, partial(converse, self.service), settings)),
             timeout_graceful_shutdown=1,
             lifespan="off",
             log_config=None,
@@ -124,6 +120,6 @@ def _listen(settings: Settings) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PING_S)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PING_S)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(settings.silence_s * 1e3), 2**31 - 1))
     return listener

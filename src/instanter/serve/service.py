@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from instanter.runtime.request import Request
 
 Reader = Callable[[bytes, PolicySpec], Call]
+Sender = Callable[[dict[str, Any]], None]
 
 
 class Service:
@@ -102,9 +104,12 @@ class Service:
             raise Refusal("bad request", f"the request is over the limit of {self.settings.max_message_mb:g} MB", 413)
 
     async def answer(
-        self, data: bytes, read: Reader, robot: Robot, gone: asyncio.Future[None], *, heavy: bool
-    ) -> dict[str, Any] | None:
-        """The reply, or `None` if `gone` finishes first. A `heavy` request is read on another thread."""
+        self, data: bytes, read: Reader, robot: Robot, gone: asyncio.Future[None], *, heavy: bool, send: Sender
+    ) -> None:
+        """Returns once `send` has had the reply, on another thread, or once `gone` has finished.
+
+        A `heavy` request is also read on another thread.
+        """
         received, policy = perf_counter(), self.ready_policy()
         self._in_use.append(policy)
         self._idle.clear()
@@ -112,14 +117,18 @@ class Service:
             self.ready_policy()  # Again, so that a stop on another thread either waits for this request or refuses it.
             call, request = await asyncio.to_thread(_read, data, read, policy) if heavy else _read(data, read, policy)
             deadline = received + (UNHURRIED_S if call.deadline_s is None else call.deadline_s)
-            job = Job(policy, request, robot, received, deadline, self._loop.create_future())
+            respond = partial(_respond, send, call, policy.fingerprint, received)
+            job = Job(policy, request, robot, received, deadline, respond, self._loop.create_future())
             self.scheduler.submit(job)
             outcome = await _unless(gone, job.done)
         finally:
             self._in_use.remove(policy)
             if not self._in_use:
                 self._idle.set()
-        return outcome and self._reply(call, outcome, policy.fingerprint, received)
+        if outcome is not None:
+            if isinstance(outcome.result, InstanterError):
+                raise Refusal("server error", str(outcome.result))
+            self._count(outcome.started - received, outcome.ended - received, call.deadline_s)
 
     def refuse(self, error: Exception) -> Refusal:
         refusal = refusal_for(error)
@@ -131,19 +140,6 @@ class Service:
         self.stopping = True
         self._idle.wait(self.settings.drain_s)
 
-    def _reply(self, call: Call, outcome: Outcome, fingerprint: str, received: float) -> dict[str, Any]:
-        if isinstance(outcome.result, InstanterError):
-            raise Refusal("server error", str(outcome.result))
-        queued, total = outcome.started - received, perf_counter() - received
-        self._loop.call_soon(self._count, queued, total, call.deadline_s)  # Once the reply has left.
-        return {
-            "actions": outcome.result,
-            "id": call.id,
-            "fingerprint": fingerprint,
-            "policy_timing": {"infer_ms": (outcome.ended - outcome.started) * 1e3},
-            "server_timing": {"infer_ms": total * 1e3, "queue_ms": queued * 1e3, "batch": outcome.batch},
-        }
-
     def _count(self, queued: float, total: float, deadline: float | None) -> None:
         self.metrics.requests["ok"].inc()
         self.metrics.queue_seconds.observe(queued)
@@ -152,6 +148,11 @@ class Service:
             self.metrics.late.inc()
 
     def _deliver(self, jobs: list[Job], outcomes: list[Outcome]) -> None:
+        for index, job in enumerate(jobs):
+            try:
+                job.respond(outcomes[index])
+            except Exception as error:  # One robot's reply must not stop the thread that serves them all.
+                outcomes[index] = outcomes[index]._replace(result=InstanterError(f"no reply could be sent: {error}"))
         with suppress(RuntimeError):  # The loop has closed, if a batch outlasted the drain.
             self._loop.call_soon_threadsafe(self._wake, [job.done for job in jobs], outcomes)
 
@@ -162,6 +163,19 @@ class Service:
         if outcomes[0].batch:
             self._loop.call_soon(self.metrics.batch_size.observe, outcomes[0].batch)
             self._loop.call_soon(self.metrics.batch_seconds.observe, outcomes[0].ended - outcomes[0].started)
+
+
+def _respond(send: Sender, call: Call, fingerprint: str, received: float, outcome: Outcome) -> None:
+    if not isinstance(outcome.result, InstanterError):
+        queued, total = outcome.started - received, perf_counter() - received
+        reply = {
+            "actions": outcome.result,
+            "id": call.id,
+            "fingerprint": fingerprint,
+            "policy_timing": {"infer_ms": (outcome.ended - outcome.started) * 1e3},
+            "server_timing": {"infer_ms": total * 1e3, "queue_ms": queued * 1e3, "batch": outcome.batch},
+        }
+        send(reply)
 
 
 def _read(data: bytes, read: Reader, policy: Policy) -> tuple[Call, Request]:

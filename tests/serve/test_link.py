@@ -1,0 +1,43 @@
+import socket
+from urllib.parse import urlsplit
+
+import numpy as np
+from websockets.sync.client import connect
+
+from instanter.client.wire import pack, unpack
+from tests.serve.fakes import PATIENCE, request
+
+
+def test_fragmented_and_pipelined_requests_are_answered_in_order(serve):
+    with connect(serve(), proxy=None) as peer:
+        peer.recv(PATIENCE)
+        for index in range(100):
+            data = pack(request(id=index))
+            peer.send([data[start : start + 7] for start in range(0, len(data), 7)] if index % 10 == 0 else data)
+        assert [unpack(peer.recv(PATIENCE))["id"] for _ in range(100)] == list(range(100))
+
+
+def test_a_reply_too_large_to_send_at_once_arrives_whole(serve, policy, monkeypatch):
+    huge = np.arange(5_000_000, dtype=np.float32)
+    monkeypatch.setattr(policy, "run", lambda requests: [huge])
+    with connect(serve(), proxy=None, max_size=None) as peer:
+        peer.recv(PATIENCE)
+        for _ in range(2):
+            peer.send(pack(request()))
+        for _ in range(2):
+            np.testing.assert_array_equal(unpack(peer.recv(PATIENCE))["actions"], huge)
+
+
+def test_a_reply_that_cannot_be_packed_is_an_error_for_that_request_alone(serve, join, policy, monkeypatch):
+    robot = join(serve())
+    with monkeypatch.context() as patch:
+        patch.setattr(policy, "run", lambda requests: [np.array([None])])
+        assert robot.ask(request()).startswith("server error")
+    assert robot.ask(request(id=1))["id"] == 1
+
+
+def test_a_broken_handshake_gets_an_http_error(serve):
+    address = urlsplit(serve())
+    with socket.create_connection((address.hostname, address.port), PATIENCE) as peer:
+        peer.sendall(b"GET / HTTP/1.1\r\nHost: x\r\nUpgrade: websocket\r\nConnection: upgrade\r\n\r\n")
+        assert peer.makefile("rb").read().startswith(b"HTTP/1.1 400")
