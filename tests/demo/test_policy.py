@@ -1,10 +1,11 @@
 from functools import partial
+from itertools import chain, repeat
 
 import numpy as np
 import pytest
 
 import instanter
-from instanter.client import SimulatedClock
+from instanter.client import Controller, SimulatedClock
 from instanter.demo import CHECKPOINT
 from instanter.demo.episode import Episode
 from instanter.demo.trials import Seeded, play, score
@@ -51,3 +52,18 @@ def test_the_measures_show_the_faults_of_other_modes(policy):
     spliced = scored(policy, 30, mode="splice")["step_p99"]
     assert spliced["seams"] > 1.2 * spliced["inside"]
     assert scored(policy, 2, mode="blocking")["empty_ticks"] > 0
+
+
+@pytest.mark.parametrize("spike", [0.3, 0.45])
+def test_one_slow_call_causes_no_jump(policy, spike):
+    def largest_step(*delays):
+        episode, clock = Episode(5), SimulatedClock(chain(delays, repeat(0.04)).__next__)
+        options = {"rate": 50, "hold": "repeat", "prompt": episode.prompt, "clock": clock}
+        actions = []
+        with Controller(Seeded(policy, 5), episode.observe, **options) as controller:
+            while not episode.over:
+                actions.append(controller.next_action())
+                episode.step(actions[-1])
+        return np.linalg.norm(np.diff(actions, axis=0), axis=1).max()
+
+    assert largest_step(0.04, 0.04, spike) <= 1.5 * largest_step()

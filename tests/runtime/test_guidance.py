@@ -90,6 +90,8 @@ def test_the_paper_form_multiplies_the_miss_by_the_jacobian():
         ({"previous": np.full((4, 7), np.nan)}, "NaN"),
         ({"previous": np.full((4, 7), 1e300)}, "too large"),
         ({"delay": -1}, "delay"),
+        ({"delay": 11}, "needs a horizon of at least that"),
+        ({"previous": np.full((4, 7), "a")}, "array of numbers"),
         ({"horizon": 2.5}, "horizon"),
         ({"schedule": "cosine"}, "linear"),
         ({"max_weight": 0}, "max_weight"),

@@ -2,9 +2,12 @@ import socket
 from urllib.parse import urlsplit
 
 import numpy as np
+import pytest
+from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from instanter.client.wire import pack, unpack
+from instanter.serve import link, server
 from tests.serve.fakes import PATIENCE, request
 
 
@@ -41,3 +44,24 @@ def test_a_broken_handshake_gets_an_http_error(serve):
     with socket.create_connection((address.hostname, address.port), PATIENCE) as peer:
         peer.sendall(b"GET / HTTP/1.1\r\nHost: x\r\nUpgrade: websocket\r\nConnection: upgrade\r\n\r\n")
         assert peer.makefile("rb").read().startswith(b"HTTP/1.1 400")
+
+
+def test_a_mute_connection_is_closed_and_a_robot_is_not(serve, join, monkeypatch):
+    monkeypatch.setattr(server, "FIRST_REQUEST_S", 1)
+    robot, address = join(url := serve()), urlsplit(url)
+    with socket.create_connection((address.hostname, address.port), PATIENCE) as peer:
+        assert peer.recv(1) == b""
+    assert robot.ask(request(id=1))["id"] == 1
+
+
+def test_running_out_of_descriptors_is_logged_and_answered(serve, join, monkeypatch, caplog):
+    def exhausted(connection, _):
+        connection.close()
+        raise OSError(24, "Too many open files")
+
+    url = serve()
+    with monkeypatch.context() as patch, pytest.raises(InvalidStatus, match="503"):
+        patch.setattr(link, "Outlet", exhausted)
+        join(url)
+    assert "Too many open files" in caplog.text
+    assert join(url).ask(request(id=1))["id"] == 1

@@ -55,6 +55,7 @@ class Plan:
 
     def __init__(self, spec: PolicySpec, strategy: Strategy, guard: Guard) -> None:
         self._strategy, self._guard, self._joints = strategy, guard, len(spec.joint_names)
+        self._horizon = spec.horizon
         self._delays: deque[int] = deque(maxlen=_REMEMBERED_DELAYS)
         self.restart(None)
 
@@ -75,8 +76,12 @@ class Plan:
 
     @property
     def delay(self) -> int:
-        """The steps that the next chunk must leave as they are: the worst recent delay, and the step at the seam."""
-        return max(self._delays, default=0) + 1
+        """The steps that the next chunk must leave as they are: the worst recent delay, and the step at the seam.
+
+        A long delay counts in full only once it has come twice, so that one spike does not make the robot run blind.
+        """
+        *_, second, worst = sorted([0, 0, *self._delays])
+        return min(worst, max(second, self._horizon // 3)) + 1
 
     def wants_chunk(self) -> bool:
         if self._strategy.mode == "blocking":
@@ -88,7 +93,10 @@ class Plan:
         self._since_observation = 0
         if self._strategy.mode != "realtime" or not len(self):
             return None
-        return Guidance(self._actions.copy(), min(self.delay, len(self)), len(self), "exp", self._strategy.max_weight)
+        # A chunk that is pinned up to the plan's end jumps there. Leave room to blend, unless calls stay that slow.
+        lasting = min([0, 0, *self._delays][-2:]) + 1
+        pinned = min(self.delay, max(len(self) // 2, lasting), len(self))
+        return Guidance(self._actions.copy(), pinned, len(self), "exp", self._strategy.max_weight)
 
     def failed(self) -> None:
         """No chunk will come of the last observation, so the next is due."""

@@ -9,7 +9,7 @@ from instanter.errors import InputError
 
 def as_array(value: Any, what: str) -> np.ndarray:
     """A view where possible. torch tensors, on any device, are known by their methods so that torch is not imported."""
-    if type(value) is np.ndarray:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value
     if np.ma.is_masked(value):
         raise InputError(f"{what}: some entries are masked")
@@ -22,5 +22,6 @@ def as_array(value: Any, what: str) -> np.ndarray:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{what}: expected an array of numbers, got {type(value).__name__} ({error})") from error
     if array.dtype.kind not in "biuf":
-        raise InputError(f"{what}: expected an array of numbers, got {type(value).__name__} {value!r:.60}")
+        kind = value.dtype if isinstance(value, np.ndarray) else type(value).__name__
+        raise InputError(f"{what}: expected an array of numbers, got {kind} {value!r:.60}")
     return array

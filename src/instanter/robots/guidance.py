@@ -41,6 +41,10 @@ class Guidance:
         for name, value in {"delay": self.delay, "horizon": self.horizon}.items():
             if isinstance(value, bool) or not isinstance(value, Integral) or value < 0:
                 raise InputError(f"guidance: {name} must be a whole number of steps from 0 up, found {value!r:.40}")
+        if self.delay > self.horizon:
+            raise InputError(
+                f"guidance: a delay of {self.delay} steps needs a horizon of at least that, not {self.horizon}"
+            )
         if not isinstance(self.schedule, str) or self.schedule not in get_args(Schedule):
             raise InputError(f"guidance: schedule must be one of {get_args(Schedule)}, found {self.schedule!r:.40}")
         if not isinstance(self.max_weight, Real) or not 0 < self.max_weight < 1e6:

@@ -5,6 +5,7 @@ about a millisecond.
 """
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, cast
 
@@ -19,6 +20,8 @@ from instanter.serve.settings import Settings
 PING_S = 20
 _FRAMES_A_TURN = 16
 """A flood of tiny frames takes turns with everyone else."""
+
+logger = logging.getLogger("instanter")
 
 
 class Link(asyncio.BufferedProtocol):
@@ -67,10 +70,18 @@ class Link(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._outlet = Outlet(transport.get_extra_info("socket").dup(), self._loop)
+        try:
+            self._outlet = Outlet(transport.get_extra_info("socket").dup(), self._loop)
+        except OSError as error:
+            logger.error("a robot was turned away: %s", error)
+            self._transport.write(self._handshake.reject(503, f"busy: {error}\n").serialize())
+            self._transport.close()
+            self.gone.set_result(None)
 
     def data_received(self, data: bytes) -> None:
         """uvicorn passes on the upgrade request this way."""
+        if self.gone.done():
+            return
         self._handshake.receive_data(data)
         match self._handshake.events_received():
             case [Request() as request]:

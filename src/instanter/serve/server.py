@@ -15,6 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from instanter.errors import InputError, InstanterError
 from instanter.serve.conversation import converse
@@ -32,7 +33,21 @@ if sys.platform == "win32":
 else:
     from uvloop import new_event_loop
 
+FIRST_REQUEST_S = 10
+
 logger = logging.getLogger("instanter")
+
+
+class _Http(H11Protocol):
+    """uvicorn would hold a connection that never sends a request for ever."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.loop.call_later(FIRST_REQUEST_S, self._close_if_mute)
+
+    def _close_if_mute(self) -> None:
+        if self.cycle is None and not self.transport.is_closing() and self.transport.get_protocol() is self:
+            self.transport.close()
 
 
 class Server:
@@ -55,6 +70,7 @@ class Server:
         self.swapper = Swapper(self.service, load, checkpoint)
         config = uvicorn.Config(
             make_app(self.service, self.swapper),
+            http=_Http,
             ws=cast(Any, partial(Link, partial(converse, self.service), settings)),
             timeout_graceful_shutdown=1,
             lifespan="off",
