@@ -159,9 +159,7 @@ class RemotePolicy:
         self._spec, self._fingerprint = self._spec or spec, greeting.get("fingerprint", "")
 
     def _actions(self, message: bytes) -> np.ndarray:
-        # Kept so that its keys stay interned. Interning them anew for each reply makes Python rebuild its table of
-        # such strings, which adds a megabyte to the process.
-        reply = self._last_reply = self._unpacked(message)
+        reply = self._unpacked(message)
         if reply.get("id") != self._calls:
             raise UnavailableError(f"{self._name} answered request {reply.get('id')!r:.40}, not {self._calls}")
         actions, shape = reply.get("actions"), (self.spec.horizon, len(self.spec.joint_names))

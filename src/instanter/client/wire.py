@@ -7,6 +7,7 @@ from typing import Any
 
 import msgpack
 import numpy as np
+from numpy.ma import is_masked
 
 from instanter.errors import InputError
 
@@ -20,6 +21,11 @@ _LONGEST_LIST, _MOST_VALUES = 4096, 100_000
 _LARGE, _BIN_32 = 1 << 16, b"\xc6"
 _STAND_IN = os.urandom(16)
 _PACKED_STAND_IN = msgpack.packb(_STAND_IN)
+
+_KEYS: set[str | bytes] = set()
+_MOST_KEYS = 1000
+"""msgpack interns map keys. Holding on to them saves interning them anew for each message, which makes Python rebuild
+its table of such strings: that takes a megabyte, and holds up a control loop."""
 
 # glibc returns each message's buffers to the system, and the next message faults them in again, which takes longer
 # than sending it. Once it has seen a block this large freed, it keeps smaller ones. The block is never touched.
@@ -81,7 +87,7 @@ def unpack(data: bytes) -> Any:
 def _from_numpy(value: Any) -> dict[bytes, Any]:
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"expected numbers, text, lists, maps and NumPy arrays, found {type(value).__name__}")
-    if np.ma.is_masked(value):
+    if is_masked(value):
         raise TypeError("some entries of an array are masked")
     dtype = _dtype(value.dtype.str).str
     if isinstance(value, np.generic):
@@ -91,6 +97,8 @@ def _from_numpy(value: Any) -> dict[bytes, Any]:
 
 
 def _to_numpy(fields: dict[Any, Any]) -> Any:
+    if len(_KEYS) < _MOST_KEYS:
+        _KEYS.update(key for key in fields if len(key) < 64)
     if b"__ndarray__" in fields:
         return _array(_dtype(fields.get(b"dtype")), fields.get(b"shape"), fields.get(b"data"))
     if b"__npgeneric__" in fields:

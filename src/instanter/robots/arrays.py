@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.ma import is_masked  # As `np.ma`, it would be imported in the middle of a first call.
 
 from instanter.errors import InputError
 
@@ -11,7 +12,7 @@ def as_array(value: Any, what: str) -> np.ndarray:
     """A view where possible. torch tensors, on any device, are known by their methods so that torch is not imported."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value
-    if np.ma.is_masked(value):
+    if is_masked(value):
         raise InputError(f"{what}: some entries are masked")
     try:
         if hasattr(value, "detach") and hasattr(value, "cpu"):
