@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from instanter.robots.guidance import Guidance
     from instanter.robots.spec import PolicySpec
     from instanter.runtime.loading import load_model
+    from instanter.runtime.observing import calibrate
     from instanter.runtime.policy import Policy
 
 __version__ = "0.1.0"
@@ -20,10 +21,12 @@ __all__ = [
     "InstanterError",
     "Policy",
     "PolicySpec",
+    "calibrate",
     "load_model",
 ]
 
 _HOMES = {
+    "calibrate": "runtime.observing",
     "Guidance": "robots.guidance",
     "load_model": "runtime.loading",
     "Policy": "runtime.policy",

@@ -42,6 +42,8 @@ def benchmark(
     precision = resolve_precision(precision, arch)
     if "jacobian" in options or "record" in options:
         raise InputError("bench times plain calls: leave out jacobian and record")
+    if precision == "fp8" or "calibration" in options:
+        raise InputError("FP8 is only simulated, so it has no speed to time; instanter verify measures its error")
     pipeline: Pipeline
     if checkpoint is None:
         if options:

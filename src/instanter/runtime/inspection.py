@@ -11,7 +11,9 @@ from instanter.errors import HardwareError
 from instanter.hardware import ARCHS, detect_arch
 from instanter.models.flow import FlowModel
 from instanter.models.pipeline import Pipeline, Processor
-from instanter.runtime.opening import PRECISIONS, is_tuned, open_pipeline, resolve_precision
+from instanter.runtime.calibration import HOW_TO_CALIBRATE, Calibration
+from instanter.runtime.opening import PRECISIONS, is_tuned, open_calibration, open_pipeline, resolve_precision
+from instanter.runtime.quantising import SIMULATED, simulation_plan
 from instanter.runtime.sampling import FlowSampler, Pulls
 
 
@@ -22,6 +24,7 @@ def inspect_checkpoint(
     framework: str = "torch",
     hardware: str = "auto",
     precision: str = "auto",
+    calibration: str | os.PathLike[str] | None = None,
     jacobian: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
@@ -34,13 +37,14 @@ def inspect_checkpoint(
     if arch not in ARCHS:
         raise HardwareError(f"hardware: expected auto or one of {', '.join(ARCHS)}, found {hardware!r}")
     precision = resolve_precision(precision, arch)
+    calibrated = open_calibration(calibration, precision, jacobian)
     folder, pipeline = open_pipeline(checkpoint, config, framework, arch, options)
     return {
         "config": pipeline.config,
         "folder": str(folder),
         "spec": asdict(pipeline.processor.spec),
         "steps": pipeline.steps,
-        "notices": list(pipeline.notices),
+        "notices": [*pipeline.notices, *(_fp8_notices(calibrated) if precision == "fp8" else ())],
         "checkpoint": pipeline.describe(),
         "hardware": arch,
         "hardware_detected": arch in (present, "cpu"),
@@ -49,8 +53,20 @@ def inspect_checkpoint(
     }
 
 
+def _fp8_notices(calibration: Calibration | None) -> tuple[str, str]:
+    if calibration is None:
+        return SIMULATED, f"Loading will need a calibration, from `{HOW_TO_CALIBRATE}`."
+    return SIMULATED, (
+        f"The calibration, of {calibration.observations} observations, is for weights with the fingerprint "
+        f"{calibration.fingerprint}. Only loading checks that these are those weights."
+    )
+
+
 def kernel_plan(pipeline: Pipeline, arch: str, precision: str, *, jacobian: bool = False) -> list[dict[str, Any]]:
     """Each site's implementation at the longest prompt."""
+    if precision == "fp8":
+        with torch.device("meta"):
+            return simulation_plan(pipeline.build())
     if not is_tuned(arch, precision):
         plain = {"implementation": "plain PyTorch", "tiling": {}, "tuned": False, "declined": {}}
         return [{"site": "*", "count": 1, "shape": "all", **plain}]

@@ -15,9 +15,11 @@ from instanter.errors import HardwareError, InputError
 from instanter.hardware import resolve_hardware
 from instanter.models.pipeline import Pipeline
 from instanter.robots.recording import Recorder
+from instanter.runtime.calibration import HOW_TO_CALIBRATE, Calibration
 from instanter.runtime.engines import Engine, PlainEngine
-from instanter.runtime.opening import PRECISIONS, is_tuned, open_pipeline, resolve_precision
+from instanter.runtime.opening import PRECISIONS, is_tuned, open_calibration, open_pipeline, prepare, resolve_precision
 from instanter.runtime.policy import Policy
+from instanter.runtime.quantising import SIMULATED, check_fit, simulate
 from instanter.runtime.sampling import FlowSampler
 from instanter.runtime.weights import fill
 
@@ -33,6 +35,7 @@ def load_model(
     framework: str = "torch",
     hardware: str = "auto",
     precision: str = "auto",
+    calibration: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     max_batch: int = 1,
     jacobian: bool = False,
@@ -43,7 +46,8 @@ def load_model(
     """Load a checkpoint (a folder, a file or a Hugging Face id) as it is. Nothing compiles after this returns.
 
     `config` names the model, and is detected when `None`. `hardware="auto"` takes the current GPU and never the CPU.
-    `precision="auto"` is bf16 on a GPU and float32 on a CPU. `progress` shows a bar, by default on a terminal only.
+    `precision="auto"` is bf16 on a GPU and float32 on a CPU. `"fp8"` is simulated, on the CPU only, and needs the
+    `calibration` file that `calibrate` wrote for these weights. `progress` shows a bar, by default on a terminal.
     `max_batch` is the most requests that `Policy.run` takes. `jacobian` gives guidance the paper's form. `record`
     names a folder that keeps the latest calls, up to `record_limit_mb`.
     `options` say what the checkpoint cannot, such as `recipe`, `cameras`, `tokenizer` and `steps`.
@@ -58,13 +62,20 @@ def load_model(
         raise InputError(f"record: expected a folder, found {record!r}")
     arch = resolve_hardware(hardware)
     precision = resolve_precision(precision, arch)
+    calibrated = open_calibration(calibration, precision, jacobian)
+    _require_calibration(precision, calibrated)
     _, pipeline = open_pipeline(checkpoint, config, framework, arch, options)
-    pipeline.processor.prepare()
+    prepare(pipeline)
     recorder = None if record is None else Recorder(record, int(record_limit_mb * 1e6))
-    for notice in pipeline.notices:
-        logger.warning(notice)
     return load_policy(
-        pipeline, arch, precision, progress=progress, max_batch=max_batch, jacobian=jacobian, recorder=recorder
+        pipeline,
+        arch,
+        precision,
+        calibration=calibrated,
+        progress=progress,
+        max_batch=max_batch,
+        jacobian=jacobian,
+        recorder=recorder,
     )
 
 
@@ -73,6 +84,7 @@ def load_policy(
     arch: str,
     precision: str,
     *,
+    calibration: Calibration | None = None,
     plain: bool = False,
     progress: bool | None = False,
     max_batch: int = 1,
@@ -80,6 +92,7 @@ def load_policy(
     recorder: Recorder | None = None,
 ) -> Policy:
     """With `plain`, the model stays unbound even where kernels could run it."""
+    _require_calibration(precision, calibration)
     device, processor = "cpu" if arch == "cpu" else f"cuda:{torch.cuda.current_device()}", pipeline.processor
     shown = sys.stderr.isatty() if progress is None else progress
     with Progress(console=Console(stderr=True), disable=not shown, transient=True, redirect_stdout=False) as bar:
@@ -90,6 +103,10 @@ def load_policy(
             fingerprint = fill(
                 model, pipeline.weights(device), device, PRECISIONS[precision], partial(bar.advance, task)
             )
+            if calibration is not None:
+                check_fit(calibration, pipeline, fingerprint)
+                simulate(model, calibration)
+                logger.warning(SIMULATED)
             sampler = FlowSampler(model, pipeline.steps, jacobian=jacobian)
             engine: Engine
             if plain or not is_tuned(arch, precision):
@@ -109,3 +126,11 @@ def load_policy(
         gigabytes = torch.cuda.memory_reserved() / 1e9
         logger.info("%s is ready on %s in %s, in %.1f GB", pipeline.config, arch, precision, gigabytes)
     return Policy(processor, engine, fingerprint, recorder)
+
+
+def _require_calibration(precision: str, calibration: Calibration | None) -> None:
+    if precision == "fp8" and calibration is None:
+        raise InputError(
+            f"precision fp8 needs a calibration. Make one from your robot's observations with `{HOW_TO_CALIBRATE}`, "
+            "and pass it as calibration=FILE (--calibration FILE)"
+        )

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,15 @@ from typing import Any
 import torch
 
 from instanter.checkpoints.locate import locate
-from instanter.errors import InputError
+from instanter.errors import HardwareError, InputError
+from instanter.hardware import GPUS
 from instanter.models.pipeline import Pipeline
 from instanter.registry import detect_config, resolve_pipeline_class
+from instanter.runtime.calibration import Calibration, read_calibration
 
-PRECISIONS = {"float32": torch.float32, "bf16": torch.bfloat16}
+PRECISIONS = {"float32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
+"""The type that weights are read in. FP8 quantises some of them afterwards."""
+_FIRST_WITH_FP8 = (8, 9)
 _SPELLINGS = {"fp32": "float32", "f32": "float32", "bfloat16": "bf16"}
 
 
@@ -22,8 +27,25 @@ def resolve_precision(precision: str, arch: str) -> str:
         return "float32" if arch == "cpu" else "bf16"
     name = _SPELLINGS.get(str(precision), str(precision))
     if name not in PRECISIONS:
-        raise InputError(f"precision: expected auto, {' or '.join(PRECISIONS)}, found {precision!r}")
+        raise InputError(f"precision: expected auto, float32, bf16 or fp8, found {precision!r}")
+    if name == "fp8" and arch != "cpu":
+        major, minor = capability = min(GPUS[arch].capabilities)
+        cause = (
+            f"{arch} has no FP8: its compute capability is {major}.{minor}, and FP8 needs 8.9 or later"
+            if capability < _FIRST_WITH_FP8
+            else f"this release has no FP8 kernels, for {arch} or any other GPU"
+        )
+        raise HardwareError(f'{cause}. Use bf16, or simulate FP8 with hardware="cpu" (--hardware cpu)')
     return name
+
+
+def open_calibration(file: str | os.PathLike[str] | None, precision: str, jacobian: bool) -> Calibration | None:
+    """The calibration, if one is named, once the arguments that bear on FP8 are known to agree."""
+    if precision == "fp8" and jacobian:
+        raise InputError("jacobian does not go with precision fp8, whose rounding has no gradient")
+    if file is not None and precision != "fp8":
+        raise InputError(f"calibration is for precision fp8, and the precision is {precision}")
+    return None if file is None else read_calibration(file)
 
 
 def is_tuned(arch: str, precision: str) -> bool:
@@ -46,3 +68,10 @@ def open_pipeline(
             hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1))
             raise InputError(f"{config} has no option {name!r}; it has: {', '.join(known) or 'none'}.{hint}")
     return folder, kind(folder, **options)
+
+
+def prepare(pipeline: Pipeline) -> None:
+    """Open what running needs and describing does not, and state what was assumed."""
+    pipeline.processor.prepare()
+    for notice in pipeline.notices:
+        logging.getLogger("instanter").warning(notice)
