@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from instanter.checkpoints.files import typed_path
 from instanter.errors import InputError
+from instanter.robots.dataset import INFO, Dataset
 from instanter.robots.recording import read_record, record_files
 from instanter.robots.spec import PolicySpec
 
@@ -22,7 +24,16 @@ def read_observations(source: Source, spec: PolicySpec, *, limit: int | None) ->
     if limit is not None and (type(limit) is not int or limit < 1):
         raise InputError(f"limit: expected a whole number from 1 up, found {limit!r:.40}")
     if isinstance(source, str | os.PathLike):
-        files = record_files(source)
+        path = typed_path(source)
+        if (path / INFO).is_file():
+            dataset = Dataset(path, spec)
+            return (dataset[index] for index in _spread(len(dataset), limit))
+        try:
+            files = record_files(path)
+        except InputError:
+            raise InputError(
+                f"expected a recording (.record files) or a LeRobot dataset (with {INFO}) at {path}, found neither"
+            ) from None
         records = (read_record(files[index]) for index in _spread(len(files), limit))
         return ({key: getattr(record, key) for key in _KEYS} for record in records)
     if not isinstance(source, Sequence) or not source:
