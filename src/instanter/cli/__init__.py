@@ -14,10 +14,11 @@ from instanter.cli.doctor import doctor
 from instanter.cli.inspect import inspect
 from instanter.cli.run import run
 from instanter.cli.serve import serve
+from instanter.cli.verify import verify
 from instanter.errors import InstanterError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (demo, run, serve, inspect, bench, doctor):
+for _command in (demo, run, serve, inspect, verify, bench, doctor):
     app.command()(_command)
 
 

@@ -56,6 +56,14 @@ class Processor(ABC):
         """The inverse of `decode`, [steps, joints], with NaN where there is none. Real-time chunking needs it."""
         raise InputError("this model does not take guidance")
 
+    def action_ranges(self) -> np.ndarray | None:
+        """The width of each joint's training range, [joints] in robot units, if there are statistics."""
+        return None
+
+    def state_places(self, state: Any) -> np.ndarray | None:
+        """Where each entry of `state` lies in its training range, which runs from 0 to 1, if there are statistics."""
+        return None
+
 
 class Pipeline(ABC):
     """A checkpoint, opened and checked, whose weights are not yet read.

@@ -15,6 +15,7 @@ from instanter.models.pipeline import Observation, Processor
 from instanter.robots.frames import Cameras
 from instanter.robots.joints import Joints
 from instanter.robots.letterbox import Letterbox
+from instanter.robots.ranges import action_ranges, state_places
 from instanter.robots.spec import PolicySpec
 
 _LONGEST_PIECE = 64
@@ -95,6 +96,12 @@ class PiProcessor(Processor):
 
     def encode_actions(self, actions: np.ndarray, observation: Observation) -> np.ndarray:
         return self._setup.joints.encode_actions(actions, observation.anchor)
+
+    def action_ranges(self) -> np.ndarray | None:
+        return action_ranges(self._setup.joints)
+
+    def state_places(self, state: Any) -> np.ndarray | None:
+        return state_places(self._setup.joints, state)
 
     def _tokens(self, prompt: str | None, state: np.ndarray) -> np.ndarray:
         task = self.spec.default_prompt if prompt is None else prompt
