@@ -1,9 +1,21 @@
+import copy
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
+from instanter.bench.generated import random_weights
+from instanter.layers.sizes import GemmaSizes, SiglipSizes
+from instanter.models.pi.config import PiConfig
+from instanter.models.pi.model import Pi
+from instanter.models.pipeline import Observation
 from instanter.ops.attend import Context
-from instanter.verification.stages import _sketches, sketch, stage_errors
+from instanter.runtime.binding import Binding
+from instanter.runtime.request import Request
+from instanter.runtime.sampling import FlowSampler
+from instanter.verification.stages import _sketches, sketch, stage_errors, trace
+from tests.device import DEVICE, DTYPE, target
 
 
 @pytest.mark.parametrize("changed", [np.s_[:, :], np.s_[:, 7], np.s_[123, 456]])
@@ -25,3 +37,20 @@ def test_padding_in_a_context_is_not_compared():
         return stage_errors(first, second)["prefix"]
 
     assert (error(5), error(6)) == (0, np.inf)
+
+
+def test_a_model_bound_to_kernels_is_traced_like_a_plain_one():
+    torch.manual_seed(0)
+    gemma = GemmaSizes(width=32, depth=2, hidden=64, heads=2, head_size=16)
+    vision = SiglipSizes(width=32, depth=1, heads=2, hidden=64, patch=4, image=8)
+    exact = Pi(PiConfig(vision=vision, language=gemma, expert=gemma, vocabulary=50), horizon=5).to(DEVICE)
+    exact.load_state_dict(dict(random_weights(exact, DEVICE)))
+    bound = copy.deepcopy(exact).to(DTYPE)
+    binding = Binding(bound, target())
+    processor = SimpleNamespace(max_tokens=48, letterbox=SimpleNamespace(apply=np.asarray))
+    observation = Observation((torch.rand(8, 8, 3).numpy(),), np.arange(7, dtype=np.int32), np.zeros(32, "f"), None)
+    request = Request(processor, observation, torch.randn(5, 32).numpy(), None, {})
+    errors = stage_errors(*([trace(FlowSampler(model, 1), request)] for model in (bound, exact)))
+    assert all(row["tuned"] for row in binding.plan())
+    assert list(errors) == ["vision", "prefix", "step 1"]
+    assert all(0 < error < 0.05 for error in errors.values())

@@ -8,6 +8,7 @@ import typer
 
 from instanter import __version__
 from instanter.cli.bench import bench
+from instanter.cli.calibrate import calibrate
 from instanter.cli.console import log_to_stderr
 from instanter.cli.demo import demo
 from instanter.cli.doctor import doctor
@@ -18,7 +19,7 @@ from instanter.cli.verify import verify
 from instanter.errors import InstanterError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (demo, run, serve, inspect, verify, bench, doctor):
+for _command in (demo, run, serve, inspect, verify, calibrate, bench, doctor):
     app.command()(_command)
 
 
