@@ -1,6 +1,6 @@
 """Write a Pi checkpoint with random weights from a list of tensor names and shapes.
 
-    python -m tests.fullsize --shapes openpi_jax_pi05.json --output /tmp/pi05 --device cuda
+    python -m tests.fullsize --shapes openpi_jax_pi05.json --output pi05 --device cuda
 
 `{name: shape}` with LeRobot's names gives openpi's PyTorch layout in bfloat16. `{path: [shape, dtype]}` with openpi's
 JAX paths gives an Orbax checkpoint in which each array is one zstd chunk, the slowest kind to read.
