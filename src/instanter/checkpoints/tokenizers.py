@@ -5,13 +5,13 @@ import http.client
 import logging
 import os
 import urllib.request
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from instanter.checkpoints.files import read_bytes, typed_path
+from instanter.checkpoints.writing import whole_file
 from instanter.errors import CheckpointError
 
 PALIGEMMA = "google/paligemma-3b-pt-224"
@@ -168,15 +168,8 @@ def _download(target: Path) -> Path:
     if (digest := hashlib.md5(data, usedforsecurity=False).hexdigest()) != _MD5:
         raise ValueError(f"expected the checksum {_MD5}, got {digest} from {len(data)} bytes")
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with whole_file(target) as file:
+        file.write(data)
     return target
 
 

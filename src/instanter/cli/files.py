@@ -1,7 +1,6 @@
 """Pictures and numbers from the files that people name, and results into them. Nothing is ever unpickled."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from instanter.checkpoints.files import typed_path
+from instanter.checkpoints.writing import check_place, whole_file
 from instanter.cli.flags import parse_numbers
 from instanter.errors import InputError
 
@@ -67,10 +67,7 @@ def output_path(name: str, suffixes: tuple[str, ...]) -> Path:
     path = typed_path(name)
     if path.suffix.lower() not in suffixes:
         raise InputError(f"--output takes a {' or '.join(suffixes)} file, not {name!r}")
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    check_place(path)
     return path
 
 
@@ -78,14 +75,9 @@ def output_path(name: str, suffixes: tuple[str, ...]) -> Path:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole, so that a reader never sees a part of it."""
     path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        try:
-            with partial.open("wb") as file:
-                yield file
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with whole_file(path) as file:
+            yield file
     except OSError as error:
         raise InputError(f"cannot write {path}: {_reason(error)}") from None
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import save
 
 from instanter.checkpoints.files import read_arrays, read_bytes, read_header, typed_path
+from instanter.checkpoints.writing import check_place, whole_file
 from instanter.errors import CheckpointError, InputError
 
 VERSION = 1
@@ -34,28 +34,17 @@ class Calibration:
 def destination(output: str | os.PathLike[str]) -> Path:
     """Where a calibration may be written. Only another one is replaced, since a slip could name the weights."""
     path = _path("output", output)
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    check_place(path)
     if path.exists() and not (path.is_file() and (not path.stat().st_size or _KEY.encode() in read_bytes(path, 256))):
         raise InputError(f"{path} exists and is not a calibration; delete it or name another file")
     return path.resolve()
 
 
 def write_calibration(calibration: Calibration, path: Path) -> None:
-    """A reader finds the earlier file or the whole new one, even after a power cut."""
     header = {"version": VERSION, **_facts(calibration), "checksum": _checksum(calibration)}
-    unfinished = path.with_name(f".{uuid.uuid4().hex}.unfinished")
     try:
-        try:
-            with unfinished.open("wb") as file:
-                file.write(save(calibration.magnitudes, {_KEY: json.dumps(header)}))
-                file.flush()
-                os.fsync(file.fileno())
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with whole_file(path) as file:
+            file.write(save(calibration.magnitudes, {_KEY: json.dumps(header)}))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
