@@ -10,6 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
+from instanter.checkpoints.entries import some
 from instanter.errors import CheckpointError, HardwareError, InputError, InstanterError
 from instanter.hardware import ARCHS
 
@@ -144,9 +145,7 @@ def _unrecognised(folder: Path) -> str:
     if not folder.is_dir():
         return f"expected a checkpoint folder at {folder}, and there is none"
     names = sorted(path.name + "/" * path.is_dir() for path in folder.iterdir() if not path.name.startswith("."))
-    found = ", ".join(names[:_FILES_LISTED]) or "nothing"
-    if len(names) > _FILES_LISTED:
-        found += f" and {len(names) - _FILES_LISTED} more"
+    found = some(names, _FILES_LISTED) or "nothing"
     lines = [f"no supported model ({_configs()}) recognises {folder}, which holds {found}"]
     pickles = [name for name in names if name.endswith(_PICKLE_SUFFIXES)]
     if pickles and not any(name.endswith(".safetensors") for name in names):

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +18,7 @@ from instanter.client.wire import PROTOCOL, pack_parts, unpack
 from instanter.errors import InputError, InstanterError
 from instanter.robots.arrays import as_array
 from instanter.robots.guidance import Guidance
-from instanter.robots.spec import PolicySpec
+from instanter.robots.spec import PolicySpec, differences
 
 
 def connect(url: str, *, api_key: str | None = None, timeout: float = 10.0) -> "RemotePolicy":
@@ -209,9 +209,4 @@ def _spec_from(given: dict[str, Any]) -> PolicySpec:
 
 
 def _changes(old: PolicySpec, new: PolicySpec) -> list[str]:
-    """Frames go by name, so the order of the cameras may differ."""
-    before, after = (
-        asdict(spec) | {"cameras": sorted(spec.cameras), "unused_cameras": sorted(spec.unused_cameras)}
-        for spec in (old, new)
-    )
-    return [f"expected {name} {value}, found {after[name]}" for name, value in before.items() if after[name] != value]
+    return [f"expected {name} {before}, found {after}" for name, before, after in differences(old, new)]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instanter.ops.project import Modulation, Norm, Project
+from instanter.ops.project import Modulation, Norm, Project, prologue
 from instanter.ops.stream import Stream, settle
 
 LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -53,10 +53,7 @@ def rounded_weight(weight: Tensor, scales: Tensor) -> Tensor:
 
 def operand(norm: Norm | None, x: Stream, modulation: Modulation | None) -> Tensor:
     """What a `Project` with this prologue multiplies by its weight, in float32."""
-    x = settle(x).float()
-    if norm is not None:
-        x = norm(x)
-    return x if modulation is None else x * (1 + modulation.scale) + modulation.shift
+    return prologue(norm, settle(x).float(), modulation)
 
 
 class SimulatedProject(nn.Module):

@@ -41,6 +41,13 @@ class Norm(nn.Module):
         return x if self.bias is None else x + self.bias
 
 
+def prologue(norm: Norm | None, x: Tensor, modulation: Modulation | None) -> Tensor:
+    """What a `Project` does before its matrix product."""
+    if norm is not None:
+        x = norm(x)
+    return x if modulation is None else x * (1 + modulation.scale) + modulation.shift
+
+
 class Project(nn.Module):
     """norm, modulation, matrix product, bias, then one of: activation, rotation, gated residual addition.
 
@@ -78,11 +85,7 @@ class Project(nn.Module):
         gate: Tensor | None = None,
     ) -> Stream:
         """[batch, tokens, inputs] to [batch, tokens, outputs]. `gate` is shaped like a modulation's scale."""
-        x = settle(x)
-        if self.norm is not None:
-            x = self.norm(x)
-        if modulation is not None:
-            x = x * (1 + modulation.scale) + modulation.shift
+        x = prologue(self.norm, settle(x), modulation)
         y = F.linear(x.to(self.weight.dtype), self.weight, self.bias)
         if self.gated:
             y, value = y.chunk(2, -1)

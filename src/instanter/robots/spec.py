@@ -1,6 +1,6 @@
 """What a policy takes and gives."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 
 @dataclass(frozen=True)
@@ -29,3 +29,12 @@ class PolicySpec:
     """Black and white in those clients' float frames, if they may send any."""
     reset_pose: tuple[float, ...] | None = None
     """Where each arm starts an episode. openpi's ALOHA client asks the server for it."""
+
+
+def differences(old: PolicySpec, new: PolicySpec) -> list[tuple[str, object, object]]:
+    """Each field that differs, with its old and new value. Frames go by name, so the cameras' order is left out."""
+    before, after = (
+        asdict(spec) | {"cameras": sorted(spec.cameras), "unused_cameras": sorted(spec.unused_cameras)}
+        for spec in (old, new)
+    )
+    return [(name, value, after[name]) for name, value in before.items() if after[name] != value]

@@ -8,11 +8,10 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from instanter.errors import CheckpointError, InstanterError
-from instanter.robots.spec import PolicySpec
+from instanter.robots.spec import PolicySpec, differences
 from instanter.serve.refusal import Refusal
 from instanter.serve.service import Service
 
@@ -83,12 +82,8 @@ class Swapper:
 
 
 def _check_same_contract(old: PolicySpec, new: PolicySpec) -> None:
-    """Robots read the contract once, as they connect. Frames go by name, so only their order is free to change."""
-    before, after = (
-        asdict(spec) | {"cameras": sorted(spec.cameras), "unused_cameras": sorted(spec.unused_cameras)}
-        for spec in (old, new)
-    )
-    if changes := [f"{key} is {after[key]}, not {value}" for key, value in before.items() if after[key] != value]:
+    """Robots read the contract once, as they connect."""
+    if changes := [f"{name} is {after}, not {before}" for name, before, after in differences(old, new)]:
         raise CheckpointError(f"it would break the contract that robots connected under: {'; '.join(changes)}")
 
 
