@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
 from instanter.ops import Project
-from instanter.ops.fp8 import SCHEME, Scheme, SimulatedProject
+from instanter.ops.fp8 import SCHEME, Fp8Project, Scheme
 from instanter.runtime.observing import observe
 
 LANGUAGE, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/vit-base-patch16-224"
@@ -94,7 +94,7 @@ def main() -> None:
     print(json.dumps({"sites": len(ops), "largest_over_median_channel": round(max(ratios))}), flush=True)
     for label, scheme in schemes(given.sweep):
         for name, op in ops.items():
-            model.set_submodule(name, SimulatedProject(op, magnitudes[name], scheme))
+            model.set_submodule(name, Fp8Project(op, magnitudes[name], scheme))
         print(json.dumps({"scheme": label, **errors(model(held_out).logits, exact)}), flush=True)
 
 

@@ -1,12 +1,13 @@
-"""The Pi0.5 and Pi0 figures of docs/performance.md: whole `predict` calls beside the yardstick, in one process.
+"""The Pi0.5 and Pi0 figures of docs/performance.md: whole `predict` calls beside the yardstick, in one run.
 
-python -m benchmarks.pi [--soak 10000]
+python -m benchmarks.pi [--precision bf16 fp8] [--soak 10000] [--output benchmarks/h100.json]
 """
 
 import argparse
-import gc
 import json
 import resource
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,27 +15,35 @@ from unittest import mock
 import numpy as np
 import torch
 
-from benchmarks.yardstick import yardstick_ms
-from instanter.bench.generated import FULL, GeneratedPi
+from instanter.bench.generated import FULL, GeneratedPi, generated_calibration
 from instanter.bench.inputs import random_calls
 from instanter.bench.report import measure
 from instanter.bench.timing import call_times, summary
 from instanter.hardware import detect_arch
 from instanter.kernels.target import Target
-from instanter.runtime.loading import load_policy
+from instanter.runtime.loading import load_policy, release_memory
 
 SHAPES = {"Pi0.5 Small": ("pi05", 2, 48, 10), "Pi0.5 Large": ("pi05", 3, 200, 50), "Pi0": ("pi0", 3, 48, 50)}
 
 
-def against_yardstick(variant: str, views: int, tokens: int, chunk: int) -> dict[str, Any]:
-    pipeline = GeneratedPi(variant, FULL, views, tokens, chunk)
-    report = measure(pipeline, detect_arch(), "bf16", random_calls(pipeline.processor, 200, tokens), 200)
+def yardsticks() -> dict[str, float]:
+    """Each in a process of its own, where it is fastest. They compile side by side, and are timed one at a time."""
+    command, pipe = [sys.executable, "-m", "benchmarks.yardstick", "--pause"], subprocess.PIPE
+    runs = {
+        name: subprocess.Popen([*command, *map(str, shape)], stdin=pipe, stdout=pipe, text=True)
+        for name, (_, *shape) in SHAPES.items()
+    }
+    assert all(run.stdout.readline() == "ready\n" for run in runs.values())
+    return {name: float(run.communicate("\n")[0].split()[0]) for name, run in runs.items()}
+
+
+def timed(precision: str, variant: str, views: int, tokens: int, chunk: int) -> dict[str, Any]:
+    pipeline, arch = GeneratedPi(variant, FULL, views, tokens, chunk), detect_arch()
+    calibration = generated_calibration(pipeline, arch) if precision == "fp8" else None
+    report = measure(pipeline, arch, precision, random_calls(pipeline.processor, 200, tokens), 200, calibration)
     assert report["tokens"] == tokens
-    assert report["error"]["tuned"] <= 2 * report["error"]["plain"], report
-    yardstick = yardstick_ms(views, tokens, chunk)
-    gc.collect()
-    torch.cuda.empty_cache()
-    return report | {"yardstick_ms": yardstick, "speed_up": yardstick / report["predict_ms"]["p50"]}
+    assert report["error"]["tuned"] <= report["error"]["allowed"], report
+    return report
 
 
 def larger_frames() -> dict[str, Any]:
@@ -78,11 +87,19 @@ def soak(count: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--precision", nargs="+", choices=["bf16", "fp8"], default=["bf16", "fp8"])
     parser.add_argument("--soak", type=int, default=10_000, help="calls in the long run; 0 leaves it out")
-    arguments = parser.parse_args()
-    for name, shape in SHAPES.items():
-        print(name, json.dumps(against_yardstick(*shape)), flush=True)
+    parser.add_argument("--output", type=Path, help="where to keep the figures that benchmarks.chart draws")
+    given, results = parser.parse_args(), {}
+    for name, yardstick in yardsticks().items():
+        results[name] = {"yardstick_ms": yardstick}
+        for precision in given.precision:
+            report = results[name][precision] = timed(precision, *SHAPES[name])
+            report["speed_up"] = yardstick / report["predict_ms"]["p50"]
+        print(name, json.dumps(results[name]), flush=True)
+    if given.output:
+        given.output.write_text(json.dumps({"version": 1, "shapes": results}, indent=1) + "\n")
     print("Frames", json.dumps(larger_frames()), flush=True)
-    if arguments.soak:
-        gc.collect()
-        print("Soak", json.dumps(soak(arguments.soak)), flush=True)
+    if given.soak:
+        release_memory()
+        print("Soak", json.dumps(soak(given.soak)), flush=True)

@@ -1,57 +1,72 @@
-"""Write this GPU's tuning table for the given shapes, each MODEL,VIEWS,TOKENS,CHUNK[,BATCH].
+"""Write the tuning table that is shipped for this GPU's architecture.
 
-    python -m benchmarks.tune src/instanter/kernels/tables/sm90.json pi05,2,48,10 pi05,3,200,50
+    python -m benchmarks.tune [--precision bf16 fp8] [--only TEXT] [SHAPE ...]
 
-Sites that the table already names are kept: delete their lines to tune them again.
+A shape is VIEWS,TOKENS,CHUNK[,BATCH]. Where shapes share a site, the first has most say. `--only` keeps to the sites
+whose key matches a regular expression.
 """
 
 import argparse
 import logging
-from pathlib import Path
+import re
 
 import torch
 
-from instanter.bench.generated import FULL, GeneratedPi
-from instanter.bench.stages import stages
-from instanter.bench.tuning import compile_candidates, sites_of, tune_stage
-from instanter.hardware import detect_arch
-from instanter.kernels.selection import read_table, write_table
+from instanter.bench.candidates import Candidates, compile_candidates
+from instanter.bench.generated import FULL, GeneratedPi, generated_calibration
+from instanter.bench.stages import planned_stages, stages
+from instanter.bench.tuning import tune
 from instanter.kernels.target import Target
+from instanter.kernels.tuning_tables import PRECISIONS, SHIPPED, read_tables, write_tables
 from instanter.runtime.binding import Binding
 from instanter.runtime.loading import load_policy
 from instanter.runtime.sampling import FlowSampler
 
+LENGTHS = {1: (48, 128, 144, 200), 2: (48, 112, 144, 200), 3: (48, 128, 144)}
+SHAPES = [
+    *((2, 48, 10, 1), (3, 200, 50, 1)),
+    *((views, tokens, chunk, 1) for views in LENGTHS for tokens in LENGTHS[views] for chunk in (10, 50)),
+    *((3, 200, 10, 1), (2, 48, 30, 1), (2, 64, 10, 4), (2, 64, 10, 8)),
+]
+
+
+def candidates_for(shapes: list[tuple[int, ...]], target: Target, precision: str, only: str) -> Candidates:
+    """Outside the denoising steps, what stays in bf16 keeps bf16's entries."""
+    sites = [
+        site
+        for views, tokens, chunk, batch in shapes
+        for name, found in planned_stages(
+            GeneratedPi("pi05", FULL, views, tokens, chunk), target, precision, tokens, batch
+        ).items()
+        for site in found
+        if re.search(only, site.key) and (precision == "bf16" or name == "denoise" or site.key.endswith("fp8"))
+    ]
+    return compile_candidates(sites, target, precision)
+
 
 @torch.no_grad()
-def tune(path: Path, shapes: list[str]) -> None:
-    target, table = Target.of(detect_arch()), read_table(path) if path.exists() else {}
-    jobs, sites = [], {}
-    for shape in shapes:
-        variant, *sizes = shape.split(",")
-        views, tokens, chunk, batch = [*map(int, sizes), 1][:4]
-        pipeline = GeneratedPi(variant, FULL, views, tokens, chunk)
-        with torch.device("meta"):
-            model = pipeline.build()
-            planner = Binding(model, target, dry=True)
-            for work in stages(FlowSampler(model, 1), pipeline.processor, tokens, batch).values():
-                sites = {site.key: site for site in sites_of(planner, work) if site.key not in table} | sites
-        jobs.append((pipeline, tokens, batch))
-    candidates = compile_candidates(sites.values(), target)
-    logging.info("compiled %d candidates for %d sites", sum(map(len, candidates.values())), len(candidates))
-    for pipeline, tokens, batch in jobs:
-        model = load_policy(pipeline, target.arch, "bf16", plain=True)._engine.sampler.model
-        binding = Binding(model, target, table=table)
-        for name, work in stages(FlowSampler(model, 1), pipeline.processor, tokens, batch).items():
-            waiting = {site: choices for site, choices in candidates.items() if site.key not in table}
-            tune_stage(binding, work, waiting, repeats=20 if name == "denoise" else max(1, 5 // batch))
-            write_table(path, table)
+def tune_shapes(shapes: list[tuple[int, ...]], target: Target, precision: str, candidates: Candidates) -> None:
+    path, first = SHIPPED / f"{target.arch}.json", GeneratedPi("pi05", FULL, *shapes[0][:3])
+    calibration = generated_calibration(first, target.arch) if precision == "fp8" else None
+    model = load_policy(first, target.arch, precision, calibration=calibration, plain=True)._engine.sampler.model
+    tables = read_tables(path)
+    binding, sampler = Binding(model, target, table=tables["bf16"] | tables[precision]), FlowSampler(model, 1)
+    works = []
+    for views, tokens, chunk, batch in shapes:
+        model.horizon = chunk
+        works.append(stages(sampler, GeneratedPi("pi05", FULL, views, tokens, chunk).processor, tokens, batch))
+    tune(binding, works, candidates)
+    tables[precision] |= {key: binding.table[key] for key in candidates}
+    write_tables(path, tables)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", type=Path)
-    parser.add_argument("shapes", nargs="+")
-    arguments = parser.parse_args()
+    parser.add_argument("shapes", nargs="*", type=lambda text: (*map(int, text.split(",")), 1)[:4], default=SHAPES)
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument("--only", default="")
+    given, present = parser.parse_args(), Target.present()
     logging.basicConfig(level=logging.INFO, format="%(relativeCreated)7d ms  %(message)s")
     logging.getLogger("instanter.bench.tuning").setLevel(logging.DEBUG)
-    tune(arguments.table, arguments.shapes)
+    for each in given.precision:
+        tune_shapes(given.shapes, present, each, candidates_for(given.shapes, present, each, given.only))

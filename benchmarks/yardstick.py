@@ -2,7 +2,9 @@
 
 It has random weights, no masks, no processing and precomputed modulation, so a ratio against it is a lower bound.
 
-    python -m benchmarks.yardstick VIEWS TOKENS CHUNK
+    python -m benchmarks.yardstick VIEWS TOKENS CHUNK [--pause]
+
+With `--pause` it says when it has compiled, and waits for a line of input before it is timed.
 """
 
 import statistics
@@ -76,8 +78,7 @@ def expert_block(*arguments: object) -> Tensor:
 
 
 @torch.no_grad()
-def yardstick_ms(views: int, tokens: int, chunk: int) -> float:
-    torch.compiler.reset()
+def yardstick_ms(views: int, tokens: int, chunk: int, pause: bool = False) -> float:
     vision, prefix, expert = (
         torch.compile(block, dynamic=False, fullgraph=True) for block in (siglip_block, gemma_block, expert_block)
     )
@@ -113,6 +114,9 @@ def yardstick_ms(views: int, tokens: int, chunk: int) -> float:
 
     assert infer().isfinite().all()
     graphs, times = Graphs(lambda _: infer(), [0], torch.cuda.Stream()), []
+    if pause:
+        print("ready", flush=True)
+        sys.stdin.readline()
     for _ in range(50):  # Each replay starts on an idle GPU, as a call of `predict` does.
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
@@ -124,4 +128,5 @@ def yardstick_ms(views: int, tokens: int, chunk: int) -> float:
 
 
 if __name__ == "__main__":
-    print(f"{yardstick_ms(*map(int, sys.argv[1:4])):.2f} ms")
+    shape = [int(each) for each in sys.argv[1:] if each != "--pause"]
+    print(f"{yardstick_ms(*shape, pause='--pause' in sys.argv):.2f} ms")

@@ -37,6 +37,7 @@ def test_a_checkpoint_as_a_table(capsys):
         (["--recipe", "pi05_aloha"], "need a checkpoint"),
         ([CASE / "checkpoint", "--views", 2], "has its own"),
         (["--config", "groot"], "give a checkpoint"),
+        (["--tune"], "on a GPU have kernels to tune"),
     ],
 )
 def test_flags_that_do_not_apply_are_refused(capsys, arguments, message):

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from instanter.kernels.attend_fixed import FixedAttend
 from instanter.kernels.attend_triton import TritonAttend
 from instanter.kernels.sites import AttendSite
-from tests.device import DEVICE, DTYPE, assert_as_accurate_as_plain, target
+from tests.device import assert_as_accurate_as_plain, assert_quantises_for_its_reader, example, synchronise, target
 
 SITES = {
     "heads of 72": AttendSite(2, 70, 2, 2, 72),
@@ -13,7 +16,7 @@ SITES = {
     "leading token": AttendSite(1, 11, 8, 1, 32, slots=40, leading=1),
     "everything": AttendSite(2, 40, 4, 2, 48, slots=70, padded=True, leading=2),
 }
-TILE = {"rows": 32, "keys": 32, "tiles": 0, "stages": 2, "warps": 4}
+TILE = {"rows": 32, "keys": 32, "tiles": 0, "stages": 2, "warps": 4, "tma": 0}
 TILINGS = {"default": None, "whole": TILE, "split": TILE | {"tiles": 1, "stages": 1}, "long split": TILE | {"tiles": 2}}
 
 
@@ -22,24 +25,59 @@ def poison_padding(k, v, lengths):
         k[sample, length:] = v[sample, length:] = float("nan")
 
 
-@pytest.mark.parametrize("tiling", TILINGS)
-@pytest.mark.parametrize("name", SITES)
-def test_matches_the_op_whatever_the_padding_holds(name, tiling):
-    site, implementation = SITES[name], TritonAttend()
-    tiling = TILINGS[tiling] or implementation.default(site, target())
+def assert_matches_whatever_the_padding_holds(site, implementation, tiling):
+    assert implementation.declines(site, target()) is None
+    tiling = tiling or implementation.default(site, target())
     torch.manual_seed(0)
-    op, args, keywords = site.example(DEVICE, DTYPE)
+    op, args, keywords = example(site)
     torch.manual_seed(0)
-    _, (q, k, v), poisoned = site.example(DEVICE, DTYPE)
+    _, (q, k, v), poisoned = example(site)
     assert AttendSite.of(op, *args, **keywords) == site
     if site.padded:
         poison_padding(k, v, poisoned["lengths"])
     if site.slots:
         poison_padding(*poisoned["context"])
+    synchronise()
     assert_as_accurate_as_plain(implementation.run(target(), tiling, op, q, k, v, **poisoned), op, args, keywords)
 
 
+@pytest.mark.parametrize("tiling", TILINGS)
+@pytest.mark.parametrize("name", SITES)
+def test_flash(name, tiling):
+    assert_matches_whatever_the_padding_holds(SITES[name], TritonAttend(), TILINGS[tiling])
+
+
+@pytest.mark.parametrize("tiles", [0, 2])
+@pytest.mark.parametrize(
+    "site", [AttendSite(3, 131, 4, 2, 64, padded=True), AttendSite(2, 96, 2, 1, 128, leading=3)], ids=str
+)
+def test_flash_with_tma(site, tiles):
+    assert_matches_whatever_the_padding_holds(site, TritonAttend(), TILE | {"rows": 64, "tiles": tiles, "tma": 1})
+
+
+@pytest.mark.parametrize("tiling", [None, {"keys": 32, "columns": 16}], ids=["default", "narrow"])
+@pytest.mark.parametrize(
+    "site", [SITES["context"], SITES["leading token"], AttendSite(2, 37, 4, 2, 64, slots=70, leading=2)], ids=str
+)
+def test_step_attention(site, tiling):
+    assert_matches_whatever_the_padding_holds(replace(site, fixed=True), FixedAttend(), tiling)
+
+
+def test_only_a_fixed_context_is_read_early():
+    op, args, keywords = example(replace(SITES["context"], fixed=True))
+    strided = type(keywords["context"])(*(part.repeat_interleave(2, -1)[..., ::2] for part in keywords["context"]))
+    for site in (SITES["context"], AttendSite.of(op, *args, context=strided)):
+        assert "no fixed context" in FixedAttend().declines(site, target())
+
+
+@pytest.mark.parametrize("tiling", ["whole", "split"])
+@pytest.mark.parametrize("name", ["heads of 72", "everything"])
+def test_the_result_is_quantised_by_the_kernel_that_makes_it(name, tiling):
+    op, args, keywords = example(SITES[name])
+    assert_quantises_for_its_reader(TritonAttend().run(target(), TILINGS[tiling], op, *args, **keywords))
+
+
 def test_heads_first_layout_and_sharp_scores():
-    op, args, _ = SITES["heads of 72"].example(DEVICE, DTYPE)
+    op, args, _ = example(SITES["heads of 72"])
     args = tuple((6 * x).transpose(1, 2).contiguous().transpose(1, 2) for x in args)
     assert_as_accurate_as_plain(TritonAttend().run(target(), TILINGS["split"], op, *args), op, args, {})

@@ -10,7 +10,8 @@ import pytest
 
 from instanter.hardware import GPUS
 
-KERNELS = {"_activate", "_resample", "_rotate", "_stream", "flash", "matmul", "merge"}
+KERNELS = {"_activate", "_resample", "_rotate", "_stream", "flash", "flash_fixed", "matmul", "merge"}
+CAPABILITIES = {f"{major}.{minor}": gpu.name for gpu in GPUS.values() for major, minor in gpu.capabilities}
 
 
 def cuda_13_assembler():
@@ -22,14 +23,15 @@ def cuda_13_assembler():
     pytest.skip("compiling for Thor needs CUDA 13's ptxas")
 
 
-@pytest.mark.parametrize("arch", GPUS)
-def test_every_kernel_compiles_and_fits(arch, pytestconfig):
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_every_kernel_compiles_and_fits(capability, pytestconfig):
+    arch = CAPABILITIES[capability]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     if arch == "thor":
         environment["TRITON_PTXAS_BLACKWELL_PATH"] = cuda_13_assembler()
-    command = [sys.executable, "-m", "tests.kernels.compile_all", arch]
+    command = [sys.executable, "-m", "tests.kernels.compile_all", capability]
     result = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = json.loads(result.stdout)
-    assert {name for name, _ in kernels} == KERNELS
+    assert {name for name, _ in kernels} == KERNELS | ({"matmul_tma"} if float(capability) >= 9 else set())
     assert [kernel for kernel in kernels if kernel[1] > GPUS[arch].shared_memory] == []

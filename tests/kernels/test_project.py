@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from instanter.kernels.project_cublas import CublasProject
+from instanter.kernels.project_tma import TmaProject
 from instanter.kernels.project_triton import TritonProject
 from instanter.kernels.selection import choose
 from instanter.kernels.sites import ProjectSite
 from instanter.ops import Deferred, Modulation, RotatedHeads, settle
-from tests.device import DEVICE, DTYPE, assert_as_accurate_as_plain, relative_error, target
+from tests.device import assert_as_accurate_as_plain, assert_quantises_for_its_reader, example, relative_error, target
 
 SITES = {
     "bare": ProjectSite(1, 32, 48),
@@ -22,31 +23,68 @@ SITES = {
     "biased residual": ProjectSite(33, 1100, 40, bias=True, residual=True),
     "gated residual": ProjectSite(10, 512, 64, residual=True, gate=True),
 }
-TILE = {"rows": 16, "columns": 32, "depth": 128, "splits": 4, "stages": 0, "warps": 4}
+TILE = {"rows": 16, "columns": 32, "depth": 128, "splits": 4, "stages": 0, "warps": 4, "swapped": 0}
 FORMS = {
     "cublas": (CublasProject(), {}),
     "default": (TritonProject(), None),
     "resident": (TritonProject(), TILE),
     "pipelined": (TritonProject(), TILE | {"rows": 64, "depth": 32, "splits": 3, "stages": 3}),
+    "swapped": (TritonProject(), TILE | {"columns": 64, "swapped": 1}),
 }
+TALL_SITES = {
+    "ragged gelu": ProjectSite(150, 592, 200, bias=True, norm="layer", activation="gelu_tanh"),
+    "gated": ProjectSite(131, 64, 88, bias=True, norm="gemma", activation="gelu_tanh", gated=True),
+    "rotated": ProjectSite(140, 48, 768, bias=True, norm="unit", modulated=True, rotated=RotatedHeads(2, 256)),
+    "residual": ProjectSite(129, 1104, 40, bias=True, residual=True, gate=True),
+}
+TMA_TILE = {"rows": 64, "columns": 64, "depth": 64, "splits": 3, "stages": 3, "warps": 4}
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [*FORMS, *(f"{form} fp8" for form in FORMS if form != "cublas")])
 @pytest.mark.parametrize("name", SITES)
 def test_matches_the_op(name, form):
-    site, (implementation, tiling) = SITES[name], FORMS[form]
-    op, args, keywords = site.example(DEVICE, DTYPE)
+    site, (implementation, tiling) = replace(SITES[name], fp8="fp8" in form), FORMS[form.split()[0]]
+    op, args, keywords = example(site)
     assert ProjectSite.of(op, *args, **keywords) == site
     tiling = implementation.default(site, target()) if tiling is None else tiling
     assert_as_accurate_as_plain(implementation.run(target(), tiling, op, *args, **keywords), op, args, keywords)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("persistent", [0, 1])
+@pytest.mark.parametrize("name", TALL_SITES)
+def test_the_tma_product_matches_the_op(name, persistent, fp8):
+    site, few = replace(TALL_SITES[name], fp8=fp8), replace(target(), multiprocessors=4)
+    if not few.chained:
+        pytest.skip("this GPU has no tensor memory accelerator")
+    assert TmaProject().declines(site, few) is None
+    op, args, keywords = example(site)
+    result = TmaProject().run(few, TMA_TILE | {"persistent": persistent}, op, *args, **keywords)
+    assert_as_accurate_as_plain(result, op, args, keywords)
+
+
+@pytest.mark.parametrize("form", ["pipelined", "swapped"])
+@pytest.mark.parametrize("name", ["ragged gelu", "gated"])
+def test_an_activation_is_quantised_by_the_kernel_that_makes_it(name, form):
+    op, args, keywords = example(replace(TALL_SITES[name], outputs=600, fp8=True))
+    assert_quantises_for_its_reader(TritonProject().run(target(), FORMS[form][1], op, *args, **keywords))
+
+
+def test_fp8_saturates_and_keeps_nan():
+    op, (x,), _ = example(replace(SITES["bare"], rows=3, fp8=True))
+    x[0, 0] *= 1e4
+    x[0, 2, 5] = float("nan")
+    result = TritonProject().run(target(), TILE, op, x)
+    assert_as_accurate_as_plain(result[:, :2], op, (x[:, :2],), {})
+    assert result[0, 2].isnan().all()
 
 
 @pytest.mark.parametrize("reader", ["layer norm, gelu", "modulated, rotated", "silu"])
 def test_the_next_op_forms_a_deferred_sum_once(reader):
     second = SITES[reader]
     first = replace(SITES["gated residual"], rows=second.rows, outputs=second.inputs)
-    writer, args, keywords = first.example(DEVICE, DTYPE)
-    op, _, reader_keywords = second.example(DEVICE, DTYPE)
+    writer, args, keywords = example(first)
+    op, _, reader_keywords = example(second)
     residual = keywords["residual"].clone()
 
     stream = TritonProject().run(target(), TILE, writer, *args, **keywords)
@@ -59,19 +97,19 @@ def test_the_next_op_forms_a_deferred_sum_once(reader):
 
 
 def test_strided_input_and_a_broadcast_residual():
-    op, (x,), keywords = SITES["biased residual"].example(DEVICE, DTYPE)
+    op, (x,), keywords = example(SITES["biased residual"])
     x = torch.cat([x, -x]).repeat_interleave(2, -1)[..., ::2]
     keywords["residual"] = keywords["residual"].expand(2, -1, -1)
     assert_as_accurate_as_plain(TritonProject().run(target(), TILE, op, x, **keywords), op, (x,), keywords)
 
 
 def test_large_values_saturate_the_activation():
-    op, (x,), _ = SITES["silu"].example(DEVICE, DTYPE)
-    assert relative_error(TritonProject().run(target(), TILE, op, 300 * x), op(300 * x)) < 1e-2
+    op, (x,), _ = example(SITES["silu"])
+    assert relative_error(settle(TritonProject().run(target(), TILE, op, 300 * x)), op(300 * x)) < 1e-2
 
 
 def test_a_modulation_for_each_sample_is_declined_with_the_reason():
-    op, (x,), keywords = SITES["modulated, rotated"].example(DEVICE, DTYPE)
+    op, (x,), keywords = example(SITES["modulated, rotated"])
     keywords["modulation"] = Modulation(*(each.repeat(2, 1, 1) for each in keywords["modulation"]))
     choice = choose(ProjectSite.of(op, x.repeat(2, 1, 1), **keywords), target(), {})
     assert choice.implementation is None

@@ -3,7 +3,7 @@ import torch
 
 from instanter.kernels.sites import ProjectSite
 from instanter.ops import Project, RotatedHeads
-from instanter.ops.fp8 import LARGEST, SCHEME, Scheme, SimulatedProject, e4m3, operand
+from instanter.ops.fp8 import LARGEST, SCHEME, Fp8Project, Scheme, e4m3, operand
 
 PER_TENSOR = Scheme(exponent=0, headroom=1)
 
@@ -20,7 +20,7 @@ def linear(weight):
 
 
 def error(op, seen, x, scheme=SCHEME):
-    return (SimulatedProject(op, seen.abs().amax(0), scheme)(x) - op(x)).norm() / op(x).norm()
+    return (Fp8Project(op, seen.abs().amax(0), scheme)(x) - op(x)).norm() / op(x).norm()
 
 
 def test_rounding_is_to_nearest_even_and_saturates():
@@ -34,7 +34,7 @@ def test_it_is_the_product_of_two_fp8_matrices_times_a_scale_for_each_row():
     s = SCHEME.scales(x.abs().amax(0))
     r = (weight * s).abs().amax(1) / 448
     left, right = (each.to(torch.float8_e4m3fn).double() for each in (x / s, weight * s / r[:, None]))
-    found = SimulatedProject(linear(weight), x.abs().amax(0))(x)
+    found = Fp8Project(linear(weight), x.abs().amax(0))(x)
     torch.testing.assert_close(found, (left @ right.T * r).float(), atol=1e-4, rtol=1e-5)
 
 
@@ -50,7 +50,7 @@ def test_it_is_the_product_of_two_fp8_matrices_times_a_scale_for_each_row():
 def test_every_prologue_and_epilogue_is_kept(options):
     op, (x,), keywords = ProjectSite(40, 128, 64, **options).example("cpu", torch.bfloat16)
     magnitudes = operand(op.norm, x, keywords.get("modulation")).abs().amax((0, 1))
-    found, plain = SimulatedProject(op, magnitudes)(x, **keywords), op(x, **keywords).float()
+    found, plain = Fp8Project(op, magnitudes)(x, **keywords), op(x, **keywords).float()
     assert found.dtype == (torch.float32 if "residual" in options else torch.bfloat16)
     assert 0.005 < (found - plain).norm() / plain.norm() < 0.07
 
@@ -88,6 +88,6 @@ def test_channels_that_calibration_saw_dead_may_wake(asleep):
 
 def test_zero_operands_and_zero_rows_give_zeros():
     weight = torch.randn(4, 16).index_fill(0, torch.tensor(2), 0)
-    simulated = SimulatedProject(linear(weight), torch.zeros(16))
+    simulated = Fp8Project(linear(weight), torch.zeros(16))
     assert not simulated(torch.zeros(3, 16)).any()
     assert (simulated(torch.randn(3, 16)) == 0).all(0).tolist() == [False, False, True, False]

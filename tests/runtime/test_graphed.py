@@ -68,6 +68,8 @@ def test_results_repeat_bit_for_bit_whatever_came_before(policy, varied):
     first = [policy.predict(**call, seed=1) for call in varied]
     with pytest.raises(instanter.InstanterError, match="NaN"):
         policy.predict(**varied[0], noise=np.full((10, 32), 3.4e38))
+    with pytest.raises(instanter.InputError, match="limit"):  # Found only after vision has started.
+        policy.predict(**varied[3] | {"prompt": "pick " * 300})
     for _ in range(10):
         again = [policy.predict(**call, seed=1) for call in reversed(varied)]
         np.testing.assert_array_equal(first, again[::-1])

@@ -92,23 +92,25 @@ def test_arguments_that_disagree_are_refused(file, given, message):
         instanter.load_model(**options(**{"calibration": file, **given}))
 
 
-@pytest.mark.parametrize("arch", instanter.hardware.GPUS)
-def test_a_gpu_is_told_why_not(file, arch, monkeypatch):
+@pytest.mark.parametrize("arch", ["sm80", "rtx_sm86", "rtx_sm87"])
+def test_a_gpu_without_fp8_is_told_so(file, arch, monkeypatch):
     monkeypatch.setattr(loading, "resolve_hardware", lambda hardware: hardware)
-    message = "FP8 needs 8.9" if arch in ("sm80", "rtx_sm86", "rtx_sm87") else "no FP8 kernels"
     for call in (instanter.load_model, inspect_checkpoint):
-        with pytest.raises(HardwareError, match=message):
+        with pytest.raises(HardwareError, match=r"FP8 needs 8\.9"):
             call(**options(hardware=arch, precision="fp8", calibration=file))
 
 
-def test_inspect_shows_each_sites_precision(file):
-    report = inspect_checkpoint(**options(precision="fp8", calibration=file))
-    plan = {row["site"]: row["implementation"] for row in report["plan"]}
-    assert (plan["expert.*.down"], plan["action_out"]) == ("simulated FP8", "plain PyTorch, bf16")
+@pytest.mark.parametrize("arch", ["cpu", "sm90", "rtx_sm89"])
+def test_inspect_shows_each_sites_precision(file, arch):
+    report = inspect_checkpoint(**options(precision="fp8", calibration=file, hardware=arch))
+    plan = {row["site"]: row["precision"] for row in report["plan"]}
+    assert (plan["expert.*.down"], plan["action_out"]) == ("fp8", "bf16")
+    assert {row["tuned"] for row in report["plan"]} == {arch != "cpu"}
+    assert any("simulated" in notice for notice in report["notices"]) == (arch == "cpu")
     assert read_calibration(file).fingerprint in report["notices"][-1]
     assert "will need a calibration" in inspect_checkpoint(**options(precision="fp8"))["notices"][-1]
 
 
 def test_a_simulation_is_not_timed():
-    with pytest.raises(InputError, match="only simulated"):
+    with pytest.raises(InputError, match="only simulates"):
         benchmark(None, hardware="cpu", precision="fp8")

@@ -12,7 +12,7 @@ import sentencepiece
 import torch
 from torch import Tensor
 
-from instanter.bench.inputs import WORDS
+from instanter.bench.inputs import WORDS, random_calls
 from instanter.checkpoints.tokenizers import TokenizerSource
 from instanter.errors import InputError
 from instanter.layers.sizes import GemmaSizes, SiglipSizes
@@ -22,6 +22,8 @@ from instanter.models.pi.model import Pi
 from instanter.models.pi.processing import PiProcessor
 from instanter.models.pipeline import Pipeline
 from instanter.ops import Norm
+from instanter.runtime.calibration import Calibration
+from instanter.runtime.observing import calibration_from
 
 FULL = PiConfig()
 REDUCED = PiConfig(
@@ -71,6 +73,12 @@ class GeneratedPi(Pipeline):
         with torch.device("meta"):
             model = self.build()
         return random_weights(model, device)
+
+
+def generated_calibration(pipeline: GeneratedPi, arch: str) -> Calibration:
+    """From a few random observations, none of which is among those that are timed."""
+    calls = random_calls(pipeline.processor, 4, pipeline.processor.max_tokens, seed=1)
+    return calibration_from(pipeline, arch, "bf16", calls)
 
 
 def random_weights(model: torch.nn.Module, device: str) -> Iterator[tuple[str, Tensor]]:

@@ -12,13 +12,13 @@ _FRAME_SETS = 16
 
 
 def random_calls(
-    processor: Processor, count: int, tokens: int, frame: tuple[int, int] = (224, 224)
+    processor: Processor, count: int, tokens: int, frame: tuple[int, int] = (224, 224), seed: int = 0
 ) -> list[dict[str, Any]]:
     """Calls that all differ in prompt and state. Prompts come as near to `tokens` as they can without passing it,
     but have at least one word."""
     if not 1 <= tokens <= processor.max_tokens:
         raise InputError(f"tokens: this policy takes 1 to {processor.max_tokens}, found {tokens}")
-    random, spec = np.random.default_rng(0), processor.spec
+    random, spec = np.random.default_rng(seed), processor.spec
     frames = random.integers(0, 256, (min(count, _FRAME_SETS), len(spec.cameras), *frame, 3), np.uint8)
     calls = []
     for index in range(count):

@@ -1,6 +1,5 @@
 """The benchmark behind `instanter bench`."""
 
-import gc
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -8,19 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from instanter.bench.generated import FULL, REDUCED, GeneratedPi
+from instanter.bench.generated import FULL, REDUCED, GeneratedPi, generated_calibration
 from instanter.bench.inputs import random_calls
 from instanter.bench.stages import floors_ms, stages
 from instanter.bench.timing import call_times, graph_ms, host_ms, summary
 from instanter.errors import HardwareError, InputError
 from instanter.hardware import resolve_hardware
 from instanter.models.pipeline import Pipeline
-from instanter.runtime.loading import load_policy
-from instanter.runtime.opening import is_tuned, open_pipeline, resolve_precision
+from instanter.runtime.calibration import Calibration
+from instanter.runtime.loading import load_policy, release_memory
+from instanter.runtime.opening import is_tuned, open_calibration, open_pipeline, require_calibration, resolve_precision
 from instanter.runtime.policy import Policy
 
 CHECKED_CALLS = 4
 DISTINCT_CALLS = 500
+ALLOWED = {"bf16": 2.0, "fp8": 1.5}
+"""The kernels' error against float32, as a multiple of plain PyTorch's at the same precision."""
 
 
 def benchmark(
@@ -35,6 +37,8 @@ def benchmark(
     framework: str = "torch",
     hardware: str = "auto",
     precision: str = "auto",
+    calibration: str | None = None,
+    tune: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Without a checkpoint, weights are generated: at full size on a GPU, reduced on a CPU."""
@@ -42,37 +46,53 @@ def benchmark(
     precision = resolve_precision(precision, arch)
     if "jacobian" in options or "record" in options:
         raise InputError("bench times plain calls: leave out jacobian and record")
-    if precision == "fp8" or "calibration" in options:
-        raise InputError("FP8 is only simulated, so it has no speed to time; instanter verify measures its error")
+    if precision == "fp8" and arch == "cpu":
+        raise InputError("a CPU only simulates FP8, so it has no speed to time; instanter verify measures its error")
+    if tune and not is_tuned(arch, precision):
+        raise InputError(f"only bf16 and fp8 on a GPU have kernels to tune, and this is {precision} on {arch}")
+    calibrated = open_calibration(calibration, precision, jacobian=False)
     pipeline: Pipeline
     if checkpoint is None:
-        if options:
-            raise InputError(f"{', '.join(options)}: these options need a checkpoint")
+        if given := [*options, *(["calibration"] if calibrated else [])]:
+            raise InputError(f"{', '.join(given)}: these options need a checkpoint")
         pipeline = GeneratedPi(
             config or "pi05", REDUCED if arch == "cpu" else FULL, views or 2, tokens or 48, chunk or 10
         )
         weights = f"generated, {'reduced' if arch == 'cpu' else 'full'} size"
+        calibrated = generated_calibration(pipeline, arch) if precision == "fp8" else None
     else:
         if views or chunk:
             raise InputError("views and chunk are for generated weights: a checkpoint has its own")
+        require_calibration(precision, calibrated)
         folder, pipeline = open_pipeline(checkpoint, config, framework, arch, options)
         pipeline.processor.prepare()
         weights = str(folder)
     tokens = tokens or min(48, pipeline.processor.max_tokens)
     count = calls or (10 if arch == "cpu" else 200)
     inputs = random_calls(pipeline.processor, min(count, DISTINCT_CALLS), tokens, frame)
-    return {"weights": weights, **measure(pipeline, arch, precision, inputs, count)}
+    table = None
+    if tune:
+        from instanter.bench.user_table import tune_for_user  # A CPU needs no Triton.
+
+        table = str(tune_for_user(pipeline, precision, calibrated, tokens))
+    return {"weights": weights, "table": table, **measure(pipeline, arch, precision, inputs, count, calibrated)}
 
 
 @torch.no_grad()
 def measure(
-    pipeline: Pipeline, arch: str, precision: str, inputs: Sequence[dict[str, Any]], count: int
+    pipeline: Pipeline,
+    arch: str,
+    precision: str,
+    inputs: Sequence[dict[str, Any]],
+    count: int,
+    calibration: Calibration | None = None,
 ) -> dict[str, Any]:
     """Time `count` calls. Then load the plain model at this precision and in float32, one at a time, to compare."""
     processor, on_gpu = pipeline.processor, arch != "cpu"
     tokens = max(len(processor.encode(**call).tokens) for call in inputs)
+    release_memory()
     start = time.perf_counter()
-    policy = load_policy(pipeline, arch, precision, progress=None)
+    policy = load_policy(pipeline, arch, precision, calibration=calibration, progress=None)
     report: dict[str, Any] = {
         "config": pipeline.config,
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",
@@ -93,22 +113,28 @@ def measure(
     }
     actions = _actions(policy, inputs)
     del policy
-    _release()
+    release_memory()
     tuned = is_tuned(arch, precision)
-    report["floor_ms"] = floors_ms(pipeline, arch, tokens) if tuned else None
+    report["floor_ms"] = floors_ms(pipeline, precision, tokens) if tuned else None
     report["plain_ms"] = report["error"] = None
     if tuned:
-        plain = load_policy(pipeline, arch, precision, plain=True)
+        plain = load_policy(pipeline, arch, precision, calibration=calibration, plain=True)
         plain_actions = _actions(plain, inputs)
         report["plain_ms"] = summary(call_times(plain.predict, inputs, 3))
         del plain
-        _release()
+        release_memory()
         try:
             exact = _actions(load_policy(pipeline, arch, "float32"), inputs)
         except HardwareError:  # The float32 model does not fit this GPU.
             return report
-        report["error"] = {"tuned": _rms(actions - exact), "plain": _rms(plain_actions - exact), "actions": _rms(exact)}
-        _release()
+        ours, theirs = _rms(actions - exact), _rms(plain_actions - exact)
+        report["error"] = {
+            "tuned": ours,
+            "plain": theirs,
+            "allowed": ALLOWED[precision] * theirs,
+            "actions": _rms(exact),
+        }
+        release_memory()
     return report
 
 
@@ -118,8 +144,3 @@ def _actions(policy: Policy, inputs: Sequence[dict[str, Any]]) -> np.ndarray:
 
 def _rms(values: np.ndarray) -> float:
     return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
-
-
-def _release() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -1,14 +1,19 @@
 """A flow policy's stages as separate pieces of work, and the least time that each could take."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from instanter.bench.timing import graph_ms
 from instanter.models.pipeline import Pipeline, Processor
-from instanter.runtime.inspection import example_inputs
+from instanter.ops.fp8 import FP8
+from instanter.runtime.inspection import empty_model, example_inputs
 from instanter.runtime.sampling import FlowSampler
+
+if TYPE_CHECKING:  # A CPU needs no Triton.
+    from instanter.kernels.sites import Site
+    from instanter.kernels.target import Target
 
 Stages = dict[str, Callable[[], Any]]
 
@@ -26,28 +31,47 @@ def stages(sampler: FlowSampler, processor: Processor, tokens: int, batch: int =
     }
 
 
-def ceilings() -> tuple[float, float]:
-    """This GPU's bf16 operations and bytes read a second, from a large product and a large sum."""
-    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
-    vector = torch.randn(1 << 28, device="cuda")
-    return 2e3 * 8192**3 / graph_ms(lambda: matrix @ matrix, 5), 1e3 * vector.nbytes / graph_ms(vector.sum, 5)
+def planned_stages(
+    pipeline: Pipeline, target: "Target", precision: str, tokens: int, batch: int = 1
+) -> dict[str, list["Site"]]:
+    """The site of each op that each stage runs, with one denoising step. No weight is read."""
+    from instanter.runtime.binding import Binding
+
+    plan = {}
+    with torch.device("meta"), torch.no_grad():
+        model = empty_model(pipeline, precision)
+        binding = Binding(model, target, dry=True)
+        for name, work in stages(FlowSampler(model, 1), pipeline.processor, tokens, batch).items():
+            binding.visits.clear()
+            work()
+            plan[name] = [site for _, site in binding.visits]
+    return plan
 
 
-def floors_ms(pipeline: Pipeline, arch: str, tokens: int) -> dict[str, float]:
+def ceilings(precision: str) -> dict[str, float]:
+    """This GPU's operations a second in bf16 and at `precision`, and the bytes that it reads in a second."""
+    matrix, vector = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda"), torch.randn(1 << 28, device="cuda")
+    products = {"bf16": lambda: matrix @ matrix}
+    if precision == "fp8":
+        narrow, one = matrix.to(FP8), vector.new_ones(())
+        products["fp8"] = lambda: torch._scaled_mm(
+            narrow, narrow.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+        )
+    rates = {name: 2e3 * 8192**3 / graph_ms(product, 5) for name, product in products.items()}
+    return rates | {"bytes": 1e3 * vector.nbytes / graph_ms(vector.sum, 5)}
+
+
+def floors_ms(pipeline: Pipeline, precision: str, tokens: int) -> dict[str, float]:
     """For each stage, the sum over its sites of the time for the arithmetic or for reading the weights, whichever is
     longer."""
     from instanter.kernels.target import Target
-    from instanter.runtime.binding import Binding
 
-    operations_a_second, bytes_a_second = ceilings()
-    floors = {}
-    with torch.device("meta"), torch.no_grad():
-        model = pipeline.build()
-        binding = Binding(model, Target.of(arch), dry=True)
-        for name, work in stages(FlowSampler(model, 1), pipeline.processor, tokens).items():
-            binding.visits.clear()
-            work()
-            sites = [site for _, site in binding.visits]
-            seconds = sum(max(s.operations / operations_a_second, 2 * s.weight_values / bytes_a_second) for s in sites)
-            floors[name] = 1e3 * seconds * (pipeline.steps if name == "denoise" else 1)
-    return floors
+    rates = ceilings(precision)
+
+    def seconds(site: "Site") -> float:
+        return max(site.operations / rates["fp8" if site.fp8 else "bf16"], site.weight_bytes / rates["bytes"])
+
+    return {
+        name: 1e3 * sum(map(seconds, sites)) * (pipeline.steps if name == "denoise" else 1)
+        for name, sites in planned_stages(pipeline, Target.present(), precision, tokens).items()
+    }

@@ -33,17 +33,24 @@ def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()  # Always the same one, since cuBLAS keeps a workspace for each stream.
 
 
-def graph_ms(work: Callable[[], object], repeats: int = 20) -> float:
-    """The median time of `work` on the GPU, as a CUDA graph."""
+def graph_clock(work: Callable[[], object]) -> Callable[[int], float]:
+    """Captures `work` as a CUDA graph. The clock gives the median time of so many replays, back to back."""
     torch.cuda.current_stream().synchronize()
     graphs = Graphs(lambda _: work(), [0], _stream())
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    graphs.replay(0)
-    for event in events:
-        event.record()
-        graphs.replay(0)
-    torch.cuda.current_stream().synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
+
+    def clock(repeats: int) -> float:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+        for event in events:
+            graphs.replay(0)
+            event.record()
+        torch.cuda.current_stream().synchronize()
+        return statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
+
+    return clock
+
+
+def graph_ms(work: Callable[[], object], repeats: int = 20) -> float:
+    return graph_clock(work)(repeats)
 
 
 def host_ms(work: Callable[[], object], repeats: int = 3) -> float:

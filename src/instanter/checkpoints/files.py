@@ -33,6 +33,15 @@ class Extent(NamedTuple):
     size: int
 
 
+def cache_folder() -> Path:
+    """Where Instanter keeps what it downloads or measures."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "instanter"
+
+
+def openpi_cache() -> Path:
+    return Path(os.environ.get("OPENPI_DATA_HOME") or "~/.cache/openpi").expanduser()
+
+
 def typed_path(text: str | os.PathLike[str]) -> Path:
     """A path with `~` expanded. Unlike `Path.expanduser`, a slip such as `~models` is left for the caller to report."""
     return Path(os.path.expanduser(text))

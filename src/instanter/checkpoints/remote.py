@@ -1,8 +1,8 @@
 """Checkpoints named by a Hugging Face id or a Cloud Storage URL."""
 
-import os
 from pathlib import Path
 
+from instanter.checkpoints.files import openpi_cache
 from instanter.errors import CheckpointError
 
 _NOT_DOWNLOADED = [
@@ -45,7 +45,7 @@ def is_cached(name: str) -> bool:
 def from_bucket(url: str) -> Path:
     """openpi's downloaded copy of a `gs://` URL."""
     url = url.rstrip("/")
-    copy = Path(os.environ.get("OPENPI_DATA_HOME", "~/.cache/openpi")).expanduser() / url.removeprefix("gs://")
+    copy = openpi_cache() / url.removeprefix("gs://")
     if copy.exists():
         return copy
     raise CheckpointError(

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from instanter.checkpoints.files import read_bytes, typed_path
+from instanter.checkpoints.files import cache_folder, openpi_cache, read_bytes, typed_path
 from instanter.checkpoints.writing import whole_file
 from instanter.errors import CheckpointError
 
@@ -116,7 +116,7 @@ class TokenizerSource:
         yield from (self.checkpoint, self.checkpoint / "tokenizer", self.checkpoint / "assets")
         if self.name == PALIGEMMA:
             yield _own_copy()
-            yield Path(os.environ.get("OPENPI_DATA_HOME") or "~/.cache/openpi").expanduser() / "big_vision"
+            yield openpi_cache() / "big_vision"
         else:
             yield self.checkpoint / typed_path(self.name)
         yield from _in_hub_cache(self.name)
@@ -146,7 +146,7 @@ def _file_at(place: Path) -> Path | None:
 
 
 def _own_copy() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "instanter" / _FILES[0]
+    return cache_folder() / _FILES[0]
 
 
 def _in_hub_cache(name: str) -> Iterator[Path]:

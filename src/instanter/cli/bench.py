@@ -24,6 +24,9 @@ def bench(
     ] = None,
     frame: Annotated[str, typer.Option(metavar="HEIGHTxWIDTH", help="The size of the camera frames.")] = "224x224",
     calls: Annotated[int | None, typer.Option(min=1, help="Calls to time; 200 on a GPU and 10 on a CPU.")] = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="First find the fastest kernels for this GPU, and keep them in your cache.")
+    ] = False,
     as_json: AsJson = False,
     *,
     flags: dict[str, Any],
@@ -36,11 +39,12 @@ def bench(
 
     shape = (int(size[1]), int(size[2]))
     with redirect_stdout(sys.stderr):
-        report = benchmark(checkpoint, views=views, tokens=tokens, chunk=chunk, frame=shape, calls=calls, **flags)
+        sizes: dict[str, Any] = {"views": views, "tokens": tokens, "chunk": chunk, "frame": shape, "calls": calls}
+        report = benchmark(checkpoint, **sizes, tune=tune, **flags)
     (print_json if as_json else _print)(report)
     error = report["error"]
-    if error and not error["tuned"] <= 2 * error["plain"]:
-        raise InstanterError("the kernels' error against float32 is more than twice that of plain PyTorch")
+    if error and not error["tuned"] <= error["allowed"]:
+        raise InstanterError("the kernels' error against float32 is {tuned:.2g}, over {allowed:.2g}".format(**error))
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -56,6 +60,8 @@ def _print(report: dict[str, Any]) -> None:
     show(table(rows, ["stage", "ms", *(["floor"] if floors else [])], numeric=True), "")
     memory = f", {report['memory_gb']} GB of GPU memory" if report["memory_gb"] else ""
     show(f"Ready in {report['ready_s']} s{memory}.")
+    if report["table"]:
+        show(f"Tuned. Every load on this GPU now uses {report['table']}.")
     if error:
         show("RMS error against float32: {tuned:.2g}; plain PyTorch's: {plain:.2g}.".format(**error))
     elif floors:

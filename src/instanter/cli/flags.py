@@ -26,7 +26,7 @@ def _declared(
     hardware: Annotated[str | None, _flag(f"auto (the default: the GPU present), {', '.join(ARCHS)}.", "NAME")] = None,
     precision: Annotated[
         str | None,
-        _flag("auto (the default: bf16 on a GPU, float32 on a CPU), float32, bf16, fp8 (simulated).", "NAME"),
+        _flag("auto (the default: bf16 on a GPU, float32 on a CPU), float32, bf16, fp8.", "NAME"),
     ] = None,
     calibration: Annotated[str | None, _flag("For fp8: the file from instanter calibrate.", "FILE")] = None,
     recipe: Annotated[str | None, _flag("The robot: a built-in recipe, or a YAML or JSON file.", "NAME|FILE")] = None,

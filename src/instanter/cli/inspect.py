@@ -14,7 +14,7 @@ from instanter.cli.console import print_json, show, table
 from instanter.cli.flags import AsJson, Checkpoint, model_flags
 
 _INDENT = 2
-_PLAN_COLUMNS = ("site", "count", "shape", "implementation", "tuned")
+_PLAN_COLUMNS = ("site", "count", "shape", "precision", "implementation", "tuned")
 _SHOWN_ABOVE = ("cameras", "state", "joints", "horizon", "default_prompt", "unused_inputs", "steps")
 
 

@@ -9,9 +9,9 @@ from triton.runtime import driver
 
 from instanter.hardware import GPUS
 from instanter.kernels.implementation import Implementation, Tiling
+from instanter.kernels.operands import as_read
 from instanter.kernels.sites import Site
 from instanter.kernels.target import Target
-from instanter.ops import settle
 
 
 @dataclass
@@ -35,16 +35,18 @@ class CompilingTarget(Target):
     compiled: list[Any] = field(default_factory=list)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        major, minor = min(GPUS[self.arch].capabilities)
+        major, minor = self.capability or min(GPUS[self.arch].capabilities)
         driver.set_active(_AbsentDriver(10 * major + minor))
         self.compiled.append(
             kernel.warmup(*args, grid=grid, CHAINED=self.chained, launch_pdl=self.chained, **constants)
         )
 
 
-def shared_memory_needed(arch: str, site: Site, implementation: Implementation[Any], tiling: Tiling) -> int:
-    """Compile the site's kernels in bf16, and give the most shared memory that any of them uses."""
-    target = CompilingTarget(**vars(Target.of(arch)))
+def shared_memory_needed(
+    gpu: Target, site: Site, implementation: Implementation[Any], tiling: Tiling, precision: str
+) -> int:
+    """Compile the site's kernels, and give the most shared memory that any of them uses."""
+    target = CompilingTarget(**vars(gpu))
     op, args, keywords = site.example("meta", torch.bfloat16)
-    settle(implementation.run(target, tiling, op, *args, **keywords))
+    as_read(implementation.run(target, tiling, op, *args, **keywords), torch.device("meta"), precision)
     return max((kernel.metadata.shared for kernel in target.compiled), default=0)

@@ -2,33 +2,41 @@
 
 from itertools import product
 
-import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from instanter.kernels.flash import flash, merge
+from instanter.kernels.flash import flash
 from instanter.kernels.implementation import Implementation, Tiling
+from instanter.kernels.merge import merged, split_buffers
+from instanter.kernels.operands import Form, PendingResult, packed
 from instanter.kernels.sites import AttendSite
 from instanter.kernels.target import Target
-from instanter.ops import Attend, Context
+from instanter.ops import Attend, Context, Stream
 
 
-def _tiling(rows: int, keys: int, tiles: int, stages: int, warps: int) -> Tiling:
-    """Keys are split among programs, `tiles` tiles each, unless that is 0."""
-    return dict(rows=rows, keys=keys, tiles=tiles, stages=stages, warps=warps)
+def _tiling(rows: int, keys: int, tiles: int, stages: int, warps: int, tma: int = 0) -> Tiling:
+    """Keys are split among programs, `tiles` tiles each, unless that is 0. `tma` applies where the site allows it."""
+    return dict(rows=rows, keys=keys, tiles=tiles, stages=stages, warps=warps, tma=tma)
 
 
-def _packed(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """The tensors, copied unless they are evenly spaced tokens of adjacent heads, as slices of a projection are."""
-    _, tokens, _, size = tensors[0].shape
-    stride = tensors[0].stride(1)
-    if all(x.stride() == (tokens * stride, stride, size, 1) for x in tensors):
-        return tensors
-    return tuple(x.clone(memory_format=torch.contiguous_format) for x in tensors)
+def _group(tokens: int, heads: int, key_heads: int) -> int:
+    """How many query heads share a tile. A tile of one head has a cheaper epilogue, but needs the tokens to fill it."""
+    return 1 if tokens > 128 else heads // key_heads
+
+
+def _programs(site: AttendSite, rows: int) -> int:
+    group = _group(site.tokens, site.heads, site.key_heads)
+    return site.batch * site.heads // group * cdiv(site.tokens * group, rows)
+
+
+def _allows_tma(target: Target, size: int, slots: int) -> bool:
+    return target.chained and size in (64, 128, 256) and not slots
 
 
 class TritonAttend(Implementation[AttendSite]):
     name = "triton flash"
+    fields = tuple(_tiling(0, 0, 0, 0, 0))
 
     def declines(self, site: AttendSite, target: Target) -> str | None:
         return "heads are wider than 256" if site.size > 256 else None
@@ -36,7 +44,7 @@ class TritonAttend(Implementation[AttendSite]):
     def default(self, site: AttendSite, target: Target) -> Tiling:
         keys = 64 if site.size <= 128 or target.shared_memory > 200_000 else 32
         rows = 16 if site.rows <= 128 else 64
-        programs = site.batch * site.key_heads * cdiv(site.rows, rows)
+        programs = _programs(site, rows)
         if programs > 48 or site.tokens + site.slots <= 4 * keys:
             return _tiling(rows, keys, 0, 2, 4)
         # Few queries over many keys: split the keys to fill the chip.
@@ -44,18 +52,17 @@ class TritonAttend(Implementation[AttendSite]):
         return _tiling(rows, keys, tiles, min(tiles, 2), 4)
 
     def candidates(self, site: AttendSite, target: Target) -> list[Tiling]:
-        tilings = [self.default(site, target)]
-        for rows, keys, tiles in product((16, 32, 64, 128), (32, 64, 128), (0, 1, 2, 4, 8)):
+        tilings, few = [self.default(site, target)], site.tokens <= 64
+        tma = _allows_tma(target, site.size, site.slots)
+        for rows, keys, tiles in product((16, 32, 64) if few else (64, 128), (32, 64, 128), (0, 1, 2, 3, 4, 6, 8)):
             splits = cdiv(site.tokens + site.slots, keys * tiles) if tiles else 1
-            programs = site.batch * site.key_heads * cdiv(site.rows, rows) * splits
-            few = site.tokens <= 64
-            if tiles and (not 40 <= programs <= 140 or splits == 1 or (keys == 32 and tiles > 1)):
+            waves = _programs(site, rows) * splits / target.multiprocessors
+            if waves < 0.3 or (tiles and (not 0.6 <= waves <= 1.05 or splits == 1 or (keys == 32 and tiles > 1))):
                 continue
-            if (rows < 64 and not few) or (tiles == 0 and programs < 48):
-                continue
-            stages = (1,) if tiles == 1 else (2,) if few else (2, 3)
-            warps = (8,) if rows == 128 else (4, 8) if few else (4,)
-            tilings += [_tiling(rows, keys, tiles, *rest) for rest in product(stages, warps)]
+            for stages in (1,) if tiles == 1 else (2,) if few else (2, 3):
+                tilings.append(_tiling(rows, keys, tiles, stages, 8 if rows == 128 or (keys == 128 and few) else 4))
+                if tma and tiles != 1:
+                    tilings.append({**tilings[-1], "tma": 1})
         return tilings
 
     def run(
@@ -69,41 +76,47 @@ class TritonAttend(Implementation[AttendSite]):
         *,
         lengths: Tensor | None = None,
         context: Context | None = None,
-    ) -> Tensor:
+    ) -> Stream:
         batch, tokens, heads, size = q.shape
-        (q,), (k, v), key_heads = _packed(q), _packed(k, v), k.shape[2]
+        (q,), (k, v), key_heads = packed(q), packed(k, v), k.shape[2]
         earlier: tuple[Tensor | None, ...] = (None, None, None)
         slots = context_stride = 0
         if context is not None:
-            keys, values = _packed(context.keys, context.values)
+            keys, values = packed(context.keys, context.values)
             earlier, slots, context_stride = (keys, values, context.lengths), keys.shape[1], keys.stride(1)
-        span = tiling["tiles"] * tiling["keys"] or tokens + slots
-        splits = cdiv(tokens + slots, span)
-        parts = out = q.new_empty(batch, tokens, heads * size)
-        log_sums = None
-        if splits > 1:
-            parts = q.new_empty(batch * tokens * heads, splits, size)
-            log_sums = q.new_empty(parts.shape[:2], dtype=torch.float32)
-        main = max(16, 1 << (size.bit_length() - 1))
-        target.launch(
-            flash,
-            (cdiv(tokens * heads // key_heads, tiling["rows"]), splits, batch * key_heads),
-            *(q, k, v, lengths, *earlier, parts, log_sums, tokens, slots, span, context_stride),
-            Q_STRIDE=q.stride(1),
-            KV_STRIDE=k.stride(1),
-            KEY_HEADS=key_heads,
-            GROUP=heads // key_heads,
-            SIZE=size,
-            MAIN=main,
-            TAIL=max(16, next_power_of_2(size - main)) if size > main else 0,
-            LEADING=op.leading,
-            ROWS=tiling["rows"],
-            KEYS=tiling["keys"],
-            ONE_TILE=tiling["tiles"] == 1,
-            num_warps=tiling["warps"],
-            num_stages=tiling["stages"],
-        )
-        if splits > 1:
-            sizes = dict(SIZE=size, BLOCK=next_power_of_2(size), SPLITS=next_power_of_2(splits))
-            target.launch(merge, (len(parts),), parts, log_sums, out, splits, **sizes, num_warps=1)
-        return out
+        tiles: list[TensorDescriptor | None] = [None, None]
+        aligned = not (k.data_ptr() | v.data_ptr() | k.stride(1) * k.itemsize) % 16
+        if tiling["tma"] and aligned and _allows_tma(target, size, slots):
+            tiles = [TensorDescriptor.from_tensor(x.flatten(2), [1, tiling["keys"], size]) for x in (k, v)]
+        group, span = _group(tokens, heads, key_heads), tiling["tiles"] * tiling["keys"] or tokens + slots
+        splits, main = cdiv(tokens + slots, span), max(16, 1 << (size.bit_length() - 1))
+
+        def launch(gains: Tensor | None, out: Tensor, log_sums: Tensor | None = None) -> Tensor:
+            target.launch(
+                flash,
+                (cdiv(tokens * group, tiling["rows"]), splits, batch * heads // group),
+                *(q, k, v, lengths, *earlier, *tiles, gains, out, log_sums, tokens, slots, span, context_stride),
+                Q_STRIDE=q.stride(1),
+                KV_STRIDE=k.stride(1),
+                HEADS=heads,
+                KEY_HEADS=key_heads,
+                GROUP=group,
+                SIZE=size,
+                MAIN=main,
+                TAIL=max(16, next_power_of_2(size - main)) if size > main else 0,
+                LEADING=op.leading,
+                ROWS=tiling["rows"],
+                KEYS=tiling["keys"],
+                ONE_TILE=tiling["tiles"] == 1,
+                num_warps=tiling["warps"],
+                num_stages=tiling["stages"],
+            )
+            return out
+
+        def write(form: Form) -> Tensor:
+            return launch(form.gains, q.new_empty(batch * tokens, heads * size, dtype=form.dtype))
+
+        if splits == 1:
+            return PendingResult((batch, tokens, heads * size), q.dtype, write)
+        parts, log_sums = split_buffers(q, splits)
+        return merged(target, q, launch(None, parts, log_sums), log_sums)

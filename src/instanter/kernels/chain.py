@@ -1,6 +1,7 @@
 """Device-side helpers for programmatic dependent launch, where a kernel starts before the one it follows has ended.
 
-Until `await_inputs`, a kernel may read only weights, and write nothing. Prefetching anything is safe: L2 is coherent.
+Until `await_inputs`, a kernel may read only weights and a `FixedContext`, and write nothing. Prefetching anything is
+safe: L2 is coherent.
 Without `CHAINED` (before Hopper, and in the interpreter) the launch is an ordinary one and these do nothing.
 """
 
@@ -28,3 +29,12 @@ def prefetch(pointers: tl.tensor, CHAINED: tl.constexpr) -> None:
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1
         )
+
+
+@triton.jit
+def prefetch_rows(
+    rows: tl.tensor, first: tl.tensor, last: tl.tensor, LINES: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    """Columns `first` to `last` of each row, which take at most LINES lines."""
+    LINE: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth
+    prefetch(rows[:, None] + tl.minimum(first + tl.arange(0, LINES) * LINE, last)[None, :], CHAINED)

@@ -1,4 +1,4 @@
-"""The Triton kernels behind `Attend`: tiled softmax attention, and the merging of its splits."""
+"""Tiled softmax attention, for any shape."""
 
 import triton
 import triton.language as tl
@@ -16,8 +16,12 @@ def _load(rows: tl.tensor, valid: tl.tensor, FIRST: tl.constexpr, COUNT: tl.cons
 
 
 @triton.jit
-def _store(rows: tl.tensor, valid: tl.tensor, values: tl.tensor, FIRST: tl.constexpr, SIZE: tl.constexpr) -> None:
+def _store(
+    rows: tl.tensor, valid: tl.tensor, values: tl.tensor, gains: tl.tensor, FIRST: tl.constexpr, SIZE: tl.constexpr
+) -> None:
     column = FIRST + tl.arange(0, values.shape[1])[None, :]
+    if gains is not None:
+        values *= tl.load(gains + column, column < SIZE, 0)
     tl.store(rows[:, None] + column, values, valid[:, None] & (column < SIZE))
 
 
@@ -30,6 +34,9 @@ def flash(
     context_k: tl.tensor,
     context_v: tl.tensor,
     context_lengths: tl.tensor,
+    key_tiles: tl.tensor,
+    value_tiles: tl.tensor,
+    gains: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
     tokens: tl.tensor,
@@ -38,6 +45,7 @@ def flash(
     context_stride: tl.tensor,
     Q_STRIDE: tl.constexpr,
     KV_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -49,15 +57,16 @@ def flash(
     ONE_TILE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One program takes ROWS queries of one key head over `span` keys: the call's own first, then the context's.
+    """One program takes ROWS queries over `span` keys: the call's own first, then the context's.
 
-    The GROUP query heads of a key head count as rows, so they share its loads. A head is cut into MAIN and TAIL
-    columns, both powers of two: 72 costs 64 + 16, not 128. With `log_sums`, `out` has one result for each split.
+    GROUP query heads of one key head count as rows, so that a few tokens still fill a tile. A head is cut into MAIN
+    and TAIL columns, both powers of two: 72 costs 64 + 16, not 128. With `log_sums`, `out` has one result for each
+    split. With `key_tiles` and `value_tiles`, the tensor memory accelerator brings the keys and values.
     """
     admit_next(CHAINED)
-    split, sample, head = tl.program_id(1), (tl.program_id(2) // KEY_HEADS).to(tl.int64), tl.program_id(2) % KEY_HEADS
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    token, query_head = row // GROUP, head * GROUP + row % GROUP
+    split, sample = tl.program_id(1), (tl.program_id(2) // (HEADS // GROUP)).to(tl.int64)
+    first_head, row = tl.program_id(2) % (HEADS // GROUP) * GROUP, tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    token, query_head, head = row // GROUP, first_head + row % GROUP, first_head // (HEADS // KEY_HEADS)
     has_row, begin = token < tokens, split * span
     own = sample * tokens * KV_STRIDE + head * SIZE
     if context_k is not None:
@@ -66,9 +75,12 @@ def flash(
         lines = slot[:, None] * context_stride + tl.arange(0, (MAIN + 63) // 64)[None, :] * 64
         prefetch(context_k + earlier + lines, CHAINED)
         prefetch(context_v + earlier + lines, CHAINED)
+    if gains is not None:
+        gains += first_head * SIZE if GROUP == 1 else query_head[:, None] * SIZE
+        prefetch(gains + tl.arange(0, (MAIN + 31) // 32)[None, :] * 32, CHAINED)
     await_inputs(CHAINED)
 
-    own_end = tokens if lengths is None else tl.load(lengths + sample)
+    own_end = tokens if lengths is None else tl.load(lengths + sample).to(tl.int32)
     end = own_end if context_k is None else tokens + tl.load(context_lengths + sample)
     q_rows = q + (sample * tokens + token) * Q_STRIDE + query_head * SIZE
     q_main, main = _load(q_rows, has_row, 0, MAIN, SIZE), tl.zeros([ROWS, MAIN], tl.float32)
@@ -76,25 +88,34 @@ def flash(
         q_tail, tail = _load(q_rows, has_row, MAIN, TAIL, SIZE), tl.zeros([ROWS, TAIL], tl.float32)
     # A finite floor keeps a split with no valid key free of NaN.
     peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    SCALE: tl.constexpr = 1.4426950408889634 * SIZE**-0.5
 
     for offset in range(0, KEYS if ONE_TILE else tl.minimum(span, end - begin), KEYS):
-        key = begin + offset + tl.arange(0, KEYS)
-        k_rows, v_rows, has_key = k + own + key * KV_STRIDE, v + own + key * KV_STRIDE, key < own_end
-        if context_k is not None:
-            at = earlier + (key - tokens) * context_stride
-            k_rows = tl.where(key < tokens, k_rows, context_k + at)
-            v_rows = tl.where(key < tokens, v_rows, context_v + at)
-            has_key = has_key | ((key >= tokens) & (key < end))
-        k_main, v_main = _load(k_rows, has_key, 0, MAIN, SIZE), _load(v_rows, has_key, 0, MAIN, SIZE)
+        if key_tiles is not None:
+            # It cannot mask, so the last tile steps back from the padding, over keys that are already counted.
+            top = tl.minimum(begin + offset, end - KEYS)
+            key = top + tl.arange(0, KEYS)
+            has_key, corner = key >= begin + offset, (sample.to(tl.int32), top, head * SIZE)
+            k_main = tl.reshape(key_tiles.load(corner), [KEYS, SIZE])
+            v_main = tl.reshape(value_tiles.load(corner), [KEYS, SIZE])
+        else:
+            key = begin + offset + tl.arange(0, KEYS)
+            k_rows, v_rows, has_key = k + own + key * KV_STRIDE, v + own + key * KV_STRIDE, key < own_end
+            if context_k is not None:
+                at = earlier + (key - tokens) * context_stride
+                k_rows = tl.where(key < tokens, k_rows, context_k + at)
+                v_rows = tl.where(key < tokens, v_rows, context_v + at)
+                has_key = has_key | ((key >= tokens) & (key < end))
+            k_main, v_main = _load(k_rows, has_key, 0, MAIN, SIZE), _load(v_rows, has_key, 0, MAIN, SIZE)
         scores = tl.dot(q_main, tl.trans(k_main))
         if TAIL > 0:
             scores = tl.dot(q_tail, tl.trans(_load(k_rows, has_key, MAIN, TAIL, SIZE)), scores)
         visible = has_key[None, :]
         if LEADING > 0:
             visible = visible & ((token >= LEADING)[:, None] | ((key < LEADING) | (key >= tokens))[None, :])
-        scores = tl.where(visible, scores * (1.4426950408889634 * SIZE**-0.5), float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
         weights = weights.to(v_main.dtype)
         main = tl.dot(weights, v_main, main * decay[:, None])
@@ -102,31 +123,9 @@ def flash(
             tail = tl.dot(weights, _load(v_rows, has_key, MAIN, TAIL, SIZE), tail * decay[:, None])
 
     total = tl.maximum(total, 1e-30)
-    index = ((sample * tokens + token) * (KEY_HEADS * GROUP) + query_head) * tl.num_programs(1) + split
-    _store(out + index * SIZE, has_row, main * (1 / total)[:, None], 0, SIZE)
+    index = ((sample * tokens + token) * HEADS + query_head) * tl.num_programs(1) + split
+    _store(out + index * SIZE, has_row, main * (1 / total)[:, None], gains, 0, SIZE)
     if TAIL > 0:
-        _store(out + index * SIZE, has_row, tail * (1 / total)[:, None], MAIN, SIZE)
+        _store(out + index * SIZE, has_row, tail * (1 / total)[:, None], gains, MAIN, SIZE)
     if log_sums is not None:
         tl.store(log_sums + index, peak + tl.log2(total), has_row)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge(
-    parts: tl.tensor,
-    log_sums: tl.tensor,
-    out: tl.tensor,
-    splits: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    """One program weighs one query's `parts` [splits, SIZE] by their share of the softmax's denominator."""
-    admit_next(CHAINED)
-    query, split, column = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)[:, None], tl.arange(0, BLOCK)
-    index = query * splits + split
-    await_inputs(CHAINED)
-    logs = tl.load(log_sums + index, split < splits, float("-inf"))
-    values = tl.load(parts + index * SIZE + column[None, :], (split < splits) & (column < SIZE)[None, :], 0)
-    shares = tl.exp2(logs - tl.max(logs, 0)[None, :])
-    tl.store(out + query * SIZE + column, tl.sum(values.to(tl.float32) * shares, 0) / tl.sum(shares, 0), column < SIZE)

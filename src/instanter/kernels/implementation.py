@@ -12,6 +12,8 @@ Tiling = Mapping[str, int]
 
 class Implementation(ABC, Generic[SiteT]):
     name: ClassVar[str]
+    fields: ClassVar[tuple[str, ...]] = ()
+    """The names in its tilings."""
     run: Callable[..., Any]
     """`run(target, tiling, op, *args, **kwargs)` computes `op(*args, **kwargs)`."""
 

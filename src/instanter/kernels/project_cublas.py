@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from instanter.kernels.epilogues import activated, rotate_in_place
+from instanter.kernels.elementwise import activated, rotate_in_place
 from instanter.kernels.implementation import Implementation, Tiling
 from instanter.kernels.sites import ProjectSite
 from instanter.kernels.stream import PendingSum, matmul_operand
@@ -18,6 +18,8 @@ class CublasProject(Implementation[ProjectSite]):
     def declines(self, site: ProjectSite, target: Target) -> str | None:
         if site.per_sample:
             return "the modulation differs within the batch"
+        if site.fp8:
+            return "it cannot apply the FP8 scales or quantise its result"
         if site.rows <= 128:
             return "128 rows or fewer: bound by reading weights, which cuBLAS cannot start early"
         return None

@@ -1,17 +1,23 @@
 """A site is one call of an op, reduced to what decides its kernel: options and shapes."""
 
-from dataclasses import dataclass
-from math import prod
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from math import log, prod
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
+from instanter.kernels.operands import align_weight, is_packed
 from instanter.ops import Attend, Context, Modulation, Norm, Project, RotatedHeads, Rotation, Stream, rotation_at
+from instanter.ops.attend import FixedContext
+from instanter.ops.fp8 import Fp8Project
 from instanter.ops.project import Activation
 
 Example = tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]
 """An op with random weights, and random arguments for it."""
+
+
+_MANY_ROWS = (*range(256, 1025, 128), 2048, 4096, 8192)
 
 
 def size_class(count: int) -> int:
@@ -39,6 +45,7 @@ class ProjectSite:
     per_sample: bool = False
     """Whether the modulation or the gate differs within the batch."""
     differentiated: bool = False
+    fp8: bool = False
 
     @classmethod
     def of(
@@ -66,6 +73,7 @@ class ProjectSite:
             gate=gate is not None,
             per_sample=any(vector.numel() != vector.shape[-1] for vector in vectors),
             differentiated=_differentiated(x, residual),
+            fp8=isinstance(op, Fp8Project),
         )
 
     @property
@@ -81,10 +89,24 @@ class ProjectSite:
         return self.inputs * self.weight_rows
 
     @property
+    def weight_bytes(self) -> int:
+        return self.weight_values * self.value_bytes
+
+    @property
+    def value_bytes(self) -> int:
+        return 1 if self.fp8 else 2
+
+    @property
     def key(self) -> str:
         """The site's name in tuning tables."""
         epilogue = "gated" if self.gated else "rotated" if self.rotated else "residual" if self.residual else "plain"
-        return f"project {size_class(self.rows)}x{self.inputs}x{self.outputs} {epilogue}"
+        return f"project {size_class(self.rows)}x{self.inputs}x{self.outputs} {epilogue}{' fp8' * self.fp8}"
+
+    @property
+    def similar_keys(self) -> list[str]:
+        """The names of this site at other heights whose tilings suit it too, nearest first."""
+        heights = sorted(_MANY_ROWS if self.rows > 128 else (), key=lambda rows: abs(log(rows / self.rows)))
+        return [replace(self, rows=rows).key for rows in heights]
 
     def __str__(self) -> str:
         return f"{self.rows} x {self.inputs} -> {self.outputs}"
@@ -105,7 +127,11 @@ class ProjectSite:
                 keywords["residual"] = torch.randn(1, self.rows, self.outputs, dtype=dtype)
             if self.gate:
                 keywords["gate"] = torch.randn(1, 1, self.outputs)
-            return op.to(dtype), (torch.randn(1, self.rows, self.inputs, dtype=dtype) + 0.25,), keywords
+            op = op.to(dtype)
+            if self.fp8:
+                op = Fp8Project(op, 4 * 10 ** torch.rand(self.inputs, device="cpu"))
+            align_weight(op)
+            return op, (torch.randn(1, self.rows, self.inputs, dtype=dtype) + 0.25,), keywords
 
 
 @dataclass(frozen=True)
@@ -120,6 +146,10 @@ class AttendSite:
     padded: bool = False
     leading: int = 0
     differentiated: bool = False
+    fixed: bool = False
+    """Whether the context is a `FixedContext` that kernels can read where it lies."""
+    fp8: ClassVar[bool] = False
+    weight_bytes: ClassVar[int] = 0
 
     @classmethod
     def of(
@@ -134,9 +164,9 @@ class AttendSite:
     ) -> "AttendSite":
         batch, tokens, heads, size = q.shape
         slots = 0 if context is None else context.keys.shape[1]
-        return cls(
-            batch, tokens, heads, k.shape[2], size, slots, lengths is not None, op.leading, _differentiated(q, k, v)
-        )
+        fixed = isinstance(context, FixedContext) and is_packed(context.keys, context.values)
+        options = (lengths is not None, op.leading, _differentiated(q, k, v), fixed)
+        return cls(batch, tokens, heads, k.shape[2], size, slots, *options)
 
     @property
     def rows(self) -> int:
@@ -148,14 +178,15 @@ class AttendSite:
         return 4 * self.batch * self.tokens * (self.tokens + self.slots) * self.heads * self.size
 
     @property
-    def weight_values(self) -> int:
-        return 0
-
-    @property
     def key(self) -> str:
         """The site's name in tuning tables."""
-        keys = -(-(self.tokens + self.slots) // 256) * 256
-        return f"attend {self.batch}x{size_class(self.tokens)}x{keys} {self.heads}/{self.key_heads}x{self.size}"
+        slots = -(-self.slots // 128) * 128
+        return f"attend {self.batch}x{size_class(self.tokens)}+{slots} {self.heads}/{self.key_heads}x{self.size}"
+
+    @property
+    def similar_keys(self) -> list[str]:
+        """None: how attention is best split turns on every one of its sizes."""
+        return []
 
     def __str__(self) -> str:
         return f"{self.batch} x {self.tokens} over {self.tokens + self.slots}, {self.heads} heads of {self.size}"
@@ -174,12 +205,13 @@ class AttendSite:
                 keywords["lengths"] = lengths(self.tokens)
             if self.slots:
                 _, keys, values = heads(self.slots)
-                keywords["context"] = Context(keys, values, lengths(self.slots))
+                keywords["context"] = (FixedContext if self.fixed else Context)(keys, values, lengths(self.slots))
             return Attend(self.leading), heads(self.tokens), keywords
 
 
 Site = ProjectSite | AttendSite
 SITE_TYPES: dict[type[torch.nn.Module], type[ProjectSite] | type[AttendSite]] = {
     Project: ProjectSite,
+    Fp8Project: ProjectSite,
     Attend: AttendSite,
 }

@@ -1,4 +1,4 @@
-"""One kernel for all that happens to the residual stream between two matrix products: sum, norm, modulation.
+"""One kernel for all that happens to the residual stream between two matrix products: sum, norm, modulation, FP8.
 
 The stream stays in float32. Split products arrive as partial sums and are added in a fixed order, with no atomics,
 so results repeat bit for bit.
@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from instanter.kernels.chain import admit_next, await_inputs, prefetch
+from instanter.kernels.operands import Form, PendingResult
 from instanter.kernels.target import Target
 from instanter.ops import Deferred, Modulation, Norm, Project, Stream, settle
 
@@ -24,6 +25,7 @@ def _stream(
     bias: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
+    gains: tl.tensor,
     operand: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
@@ -41,6 +43,8 @@ def _stream(
         norm_weight = tl.load(weight + column, inside, 0).to(tl.float32)
     if bias is not None:
         norm_bias = tl.load(bias + column, inside, 0).to(tl.float32)
+    if gains is not None:
+        gain = tl.load(gains + column, inside, 0)
     lines = tl.minimum(tl.arange(0, (BLOCK + 31) // 32) * 32, WIDTH - 1)
     if gate is not None:
         prefetch(gate + lines, CHAINED)
@@ -53,12 +57,11 @@ def _stream(
     if scale is not None:
         row_scale, row_shift = tl.load(scale + column, inside, 0), tl.load(shift + column, inside, 0)
     if PARTS > 0:
+        row_gate = 1.0 if gate is None else tl.load(gate + column, inside, 0)
         branch = tl.zeros([BLOCK], tl.float32)
         for part in tl.static_range(PARTS):
             branch += tl.load(parts + part * rows * WIDTH + at, inside, 0).to(tl.float32)
-        if gate is not None:
-            branch *= tl.load(gate + column, inside, 0)
-        x += branch
+        x += branch * row_gate
         tl.store(total + at, x, inside)
     if operand is not None:
         if NORM == "layer":
@@ -71,6 +74,8 @@ def _stream(
             x += norm_bias
         if scale is not None:
             x = x * (1 + row_scale) + row_shift
+        if gains is not None:
+            x *= gain
         tl.store(operand + at, x, inside)
 
 
@@ -85,21 +90,30 @@ class PendingSum(Deferred):
 
     def value(self) -> Tensor:
         if self.parts is not None:
-            _launch(self.target, self, None, None, None)
+            _launch(self.target, self)
         return self.base
 
 
 def matmul_operand(target: Target, op: Project, x: Stream, modulation: Modulation | None) -> Tensor:
-    """What `op` multiplies by its weight, as contiguous [rows, inputs]. Without a prologue it keeps its type."""
+    """What `op` multiplies by its weight, [rows, inputs]. With no prologue and no FP8 it keeps its type."""
+    form = Form.of(op)
     if op.norm is None and modulation is None:
-        return settle(x).reshape(-1, op.inputs).contiguous()
+        if isinstance(x, PendingResult):
+            return x.operand(form)
+        if form.gains is None:
+            return settle(x).reshape(-1, op.inputs).contiguous()
     operand = op.weight.new_empty(x.shape).view(-1, op.inputs)
-    _launch(target, x, op.norm, modulation, operand)
+    _launch(target, x, op.norm, modulation, form.gains, operand)
     return operand
 
 
 def _launch(
-    target: Target, x: Stream, norm: Norm | None, modulation: Modulation | None, operand: Tensor | None
+    target: Target,
+    x: Stream,
+    norm: Norm | None = None,
+    modulation: Modulation | None = None,
+    gains: Tensor | None = None,
+    operand: Tensor | None = None,
 ) -> None:
     if isinstance(x, PendingSum) and x.parts is not None:
         base, parts, gate = x.base, x.parts, x.gate
@@ -114,11 +128,11 @@ def _launch(
     target.launch(
         _stream,
         (rows,),
-        *(base, parts, gate, total, *norm_vectors, *modulation_vectors, operand, rows),
+        *(base, parts, gate, total, *norm_vectors, *modulation_vectors, gains, operand, rows),
         WIDTH=width,
         BLOCK=block,
         PARTS=0 if parts is None else len(parts),
         NORM=None if norm is None else norm.kind,
         EPS=0.0 if norm is None else norm.eps,
-        num_warps=max(1, min(8, block // 256)),
+        num_warps=max(1, min(8, block // (128 if rows <= 128 else 256))),
     )

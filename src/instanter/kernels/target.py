@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from instanter.hardware import GPUS
+import torch
+
+from instanter.hardware import GPUS, detect_arch
 
 
 @dataclass
@@ -12,12 +14,23 @@ class Target:
     shared_memory: int
     """The most bytes that one block may use."""
     chained: bool
-    """Whether kernels use programmatic dependent launch."""
+    """Whether kernels may use what came with Hopper: dependent launch and the tensor memory accelerator."""
+    multiprocessors: int = 132
+    """An H100's, unless the GPU is present to be asked."""
+    capability: tuple[int, int] | None = None
+    """Which of the architecture's, where that is known."""
 
     @classmethod
     def of(cls, arch: str) -> "Target":
         gpu = GPUS[arch]
         return cls(arch, gpu.shared_memory, chained=min(gpu.capabilities) >= (9, 0))
+
+    @classmethod
+    def present(cls) -> "Target":
+        target, device = cls.of(detect_arch()), torch.cuda.get_device_properties(torch.cuda.current_device())
+        target.shared_memory = device.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        target.multiprocessors, target.capability = device.multi_processor_count, (device.major, device.minor)
+        return target
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         """Every Triton launch passes through here, so a subclass can compile ahead of time instead."""

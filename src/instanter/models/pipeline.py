@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,13 +19,15 @@ if TYPE_CHECKING:
 
     from instanter.models.flow import FlowModel
 
+Frames = tuple[np.ndarray, ...]
+"""uint8 [height, width, 3], in the network's order. They may be strided or read-only views."""
+
 
 @dataclass(frozen=True)
 class Observation:
     """One checked observation, ready for the network but for resizing, which runs on the network's device."""
 
-    frames: tuple[np.ndarray, ...]
-    """uint8 [height, width, 3], in the network's order. They may be strided or read-only views."""
+    frames: Frames
     tokens: np.ndarray
     """The prompt's ids, int32, with no padding."""
     state: np.ndarray
@@ -47,6 +49,13 @@ class Processor(ABC):
     @abstractmethod
     def encode(self, images: Mapping[str, Any], prompt: str | None, state: Any) -> Observation:
         """Check and prepare what the user gave to `predict`, or raise `InputError`."""
+
+    def begin(
+        self, images: Mapping[str, Any], prompt: str | None, state: Any
+    ) -> tuple[Frames, Callable[[], Observation]]:
+        """`encode` in two parts: the frames, and a function for the rest, which runs while the GPU looks at them."""
+        observation = self.encode(images, prompt, state)
+        return observation.frames, lambda: observation
 
     @abstractmethod
     def decode(self, actions: np.ndarray, observation: Observation) -> np.ndarray:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from instanter.ops.stream import Stream
+
 
 class Context(NamedTuple):
     """Earlier keys and values [batch, slots, key heads, head size], of which the first `lengths` [batch] count."""
@@ -13,6 +15,12 @@ class Context(NamedTuple):
     keys: Tensor
     values: Tensor
     lengths: Tensor
+
+
+class FixedContext(Context):
+    """A context that the device has finished writing, and that nothing writes again, so it may be read at any time."""
+
+    __slots__ = ()
 
 
 class Attend(nn.Module):
@@ -27,7 +35,7 @@ class Attend(nn.Module):
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, lengths: Tensor | None = None, context: Context | None = None
-    ) -> Tensor:
+    ) -> Stream:
         """q [batch, tokens, heads, size] and k, v [batch, tokens, key heads, size] to [batch, tokens, heads * size].
 
         `lengths` [batch], each at least 1, counts the tokens that are not padding.

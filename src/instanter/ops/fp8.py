@@ -1,19 +1,23 @@
-"""`Project` in FP8 (e4m3), simulated in plain PyTorch: the scheme's definition.
+"""`Project` in FP8 (e4m3): the scheme's definition, and its simulation in plain PyTorch.
 
 Each input channel has a static scale, so whatever produces an operand can quantise it value by value, with no
 reduction over the row. The scale folds into the weight's column, and the product is an ordinary FP8 one.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from instanter.ops.project import Modulation, Norm, Project, prologue
+from instanter.ops.rotary import Rotation
 from instanter.ops.stream import Stream, settle
 
-LARGEST = torch.finfo(torch.float8_e4m3fn).max
+FP8 = torch.float8_e4m3fn
+LARGEST = torch.finfo(FP8).max
+_PIECE = 1 << 24
+"""Weights are rounded this many at a time, which bounds the scratch memory."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +45,7 @@ SCHEME = Scheme()
 
 def e4m3(x: Tensor) -> Tensor:
     """The nearest e4m3 values, as float32. They saturate, where a bare cast may give NaN."""
-    return x.clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn).float()
-
-
-def rounded_weight(weight: Tensor, scales: Tensor) -> Tensor:
-    """`r * e4m3(weight * scales / r)` in float32, where `r` brings each row's largest value to e4m3's largest."""
-    folded = weight.float() * scales
-    rows = (folded.abs().amax(1, keepdim=True) / LARGEST).clamp(min=torch.finfo(torch.float32).tiny)
-    return e4m3(folded / rows) * rows
+    return x.clamp(-LARGEST, LARGEST).to(FP8).float()
 
 
 def operand(norm: Norm | None, x: Stream, modulation: Modulation | None) -> Tensor:
@@ -56,21 +53,43 @@ def operand(norm: Norm | None, x: Stream, modulation: Modulation | None) -> Tens
     return prologue(norm, settle(x).float(), modulation)
 
 
-class SimulatedProject(nn.Module):
-    """`op` with both sides of its product rounded to e4m3. The sum and the epilogue are in float32.
+class Fp8Project(Project):
+    """`op` with both sides of its product in e4m3: `e4m3(x * gains) @ weight.T * row_scales`.
 
-    As on the kernels, a residual stream stays in float32, and any other result has the type of `op`'s weights.
+    `forward` simulates that, with the sum and the epilogue in float32. As on the kernels, a residual stream stays in
+    float32, and any other result has the type that `op`'s weights had.
     """
 
     def __init__(self, op: Project, magnitudes: Tensor, scheme: Scheme = SCHEME) -> None:
-        super().__init__()
-        self.norm, self.result_type = op.norm, op.weight.dtype
-        self.scales = nn.Buffer(scheme.scales(magnitudes).to(op.weight.device))
         with torch.device("meta"):
-            self.rest = Project(op.inputs, op.outputs, activation=op.activation, gated=op.gated, rotated=op.rotated)
-        self.rest.weight = nn.Parameter(rounded_weight(op.weight, self.scales), requires_grad=False)
-        self.rest.bias = None if op.bias is None else nn.Parameter(op.bias.float(), requires_grad=False)
+            super().__init__(
+                op.inputs, op.outputs, norm=op.norm, activation=op.activation, gated=op.gated, rotated=op.rotated
+            )
+        self.bias, self._result_type = op.bias, op.weight.dtype
+        scales = scheme.scales(magnitudes).to(op.weight.device)
+        del self.weight
+        self.weight = nn.Buffer(torch.empty_like(op.weight, dtype=FP8))
+        self.gains = nn.Buffer(1 / scales)
+        self.row_scales = nn.Buffer(scales.new_empty(len(op.weight)))
+        pieces = (each.split(_PIECE // op.inputs + 1) for each in (op.weight.detach(), self.weight, self.row_scales))
+        for exact, rounded, row_scales in () if scales.is_meta else zip(*pieces, strict=True):
+            folded = exact * scales
+            row_scales.copy_((folded.abs().amax(1) / LARGEST).clamp(min=torch.finfo(torch.float32).tiny))
+            rounded.copy_(folded.div_(row_scales[:, None]).clamp_(-LARGEST, LARGEST))
 
-    def forward(self, x: Stream, *, modulation: Modulation | None = None, **epilogue: Any) -> Tensor:
-        y = self.rest(e4m3(operand(self.norm, x, modulation) / self.scales), **epilogue)
-        return y.to(self.result_type) if epilogue.get("residual") is None else y
+    @property
+    def result_type(self) -> torch.dtype:
+        return self._result_type
+
+    def forward(
+        self,
+        x: Stream,
+        *,
+        modulation: Modulation | None = None,
+        rotation: Rotation | None = None,
+        residual: Stream | None = None,
+        gate: Tensor | None = None,
+    ) -> Stream:
+        y = F.linear(e4m3(operand(self.norm, x, modulation) * self.gains), self.weight.float()) * self.row_scales
+        y = self.epilogue(y if self.bias is None else y + self.bias, rotation, residual, gate)
+        return y.to(self.result_type) if residual is None else y

@@ -72,8 +72,12 @@ class Project(nn.Module):
         self.inputs, self.outputs = inputs, outputs
         self.norm, self.activation, self.gated, self.rotated = norm, activation, gated, rotated
         rows = 2 * outputs if gated else outputs
-        self.weight = nn.Parameter(torch.empty(rows, inputs))
+        self.weight: Tensor = nn.Parameter(torch.empty(rows, inputs))
         self.bias = nn.Parameter(torch.empty(rows)) if bias else None
+
+    @property
+    def result_type(self) -> torch.dtype:
+        return self.weight.dtype
 
     def forward(
         self,
@@ -86,7 +90,10 @@ class Project(nn.Module):
     ) -> Stream:
         """[batch, tokens, inputs] to [batch, tokens, outputs]. `gate` is shaped like a modulation's scale."""
         x = prologue(self.norm, settle(x), modulation)
-        y = F.linear(x.to(self.weight.dtype), self.weight, self.bias)
+        return self.epilogue(F.linear(x.to(self.weight.dtype), self.weight, self.bias), rotation, residual, gate)
+
+    def epilogue(self, y: Tensor, rotation: Rotation | None, residual: Stream | None, gate: Tensor | None) -> Tensor:
+        """What follows the product and its bias."""
         if self.gated:
             y, value = y.chunk(2, -1)
             return self._activate(y) * value

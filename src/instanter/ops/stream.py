@@ -1,4 +1,4 @@
-"""The residual stream, whose last addition a kernel may leave to the stream's next reader."""
+"""Results whose last step a kernel may leave to their reader."""
 
 from abc import ABC, abstractmethod
 
@@ -6,18 +6,22 @@ from torch import Tensor
 
 
 class Deferred(ABC):
-    """A sum not yet formed. The next norm reads the whole stream anyway, so it adds the terms at no extra launch."""
+    """A tensor not yet formed: a residual sum, an activation, or attention's result.
+
+    The `Project` that reads it finishes it at no extra launch: it adds a sum's terms while it norms them, and has the
+    others written in the form that its product takes.
+    """
 
     shape: tuple[int, ...]
 
     @abstractmethod
     def value(self) -> Tensor:
-        """The sum, computed at most once."""
+        """The tensor, computed at most once."""
 
 
 Stream = Tensor | Deferred
 
 
 def settle(x: Stream) -> Tensor:
-    """`x` as a tensor. A model needs this only to use a residual stream outside an op."""
+    """`x` as a tensor. A model needs this only to use such a result outside a `Project`."""
     return x.value() if isinstance(x, Deferred) else x

@@ -5,9 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from instanter.kernels.selection import Choice, Table, choose, shipped_table
+from instanter.kernels.operands import align_weight
+from instanter.kernels.selection import Choice, Table, choose
 from instanter.kernels.sites import SITE_TYPES, Site
 from instanter.kernels.target import Target
+from instanter.kernels.tuning_tables import table_for
+from instanter.ops import Project
+from instanter.ops.fp8 import Fp8Project
 
 
 class Binding:
@@ -18,12 +22,15 @@ class Binding:
 
     def __init__(self, model: nn.Module, target: Target, *, table: Table | None = None, dry: bool = False) -> None:
         self.target, self.dry = target, dry
-        self.table = shipped_table(target.arch) if table is None else table
+        self.precision = "fp8" if any(isinstance(each, Fp8Project) for each in model.modules()) else "bf16"
+        self.table = table_for(target.arch, self.precision) if table is None else table
         self.choices: dict[Site, Choice] = {}
         self.visits: dict[tuple[str, Site], None] = {}
         for name, module in list(model.named_modules()):
             if type(module) in SITE_TYPES:
                 model.set_submodule(name, _BoundOp(module, name, self))
+                if isinstance(module, Project):
+                    align_weight(module)
 
     def run(self, name: str, op: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         site = SITE_TYPES[type(op)].of(op, *args, **keywords)
@@ -45,6 +52,7 @@ class Binding:
                 "count": 0,
                 "shape": str(site),
                 "implementation": choice.implementation.name if choice.implementation else "plain PyTorch",
+                "precision": "fp8" if site.fp8 else "bf16",
                 "tiling": dict(choice.tiling),
                 "tuned": choice.implementation is not None,
                 "declined": choice.declined,

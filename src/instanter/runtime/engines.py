@@ -1,11 +1,12 @@
-"""The two ways to run a sampler on prepared observations: op by op in plain PyTorch, or as one CUDA graph."""
+"""The two ways to run a sampler on prepared observations: op by op in plain PyTorch, or as CUDA graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from instanter.models.pipeline import Frames
 from instanter.robots.letterbox import Letterbox
 from instanter.runtime.request import Pull, Request
 from instanter.runtime.sampling import FlowSampler
@@ -15,8 +16,11 @@ class Engine(Protocol):
     sampler: FlowSampler
     max_batch: int
 
-    def infer(self, requests: Sequence[Request]) -> np.ndarray:
-        """Normalised actions, a new float32 array [requests, horizon, action width]."""
+    def infer(self, frames: Sequence[Frames], complete: Callable[[], Sequence[Request]]) -> np.ndarray:
+        """Normalised actions, a new float32 array [requests, horizon, action width].
+
+        `complete` gives the requests that have these frames. It is called once, when work on the frames has begun.
+        """
 
 
 class PlainEngine:
@@ -26,9 +30,10 @@ class PlainEngine:
         self.sampler, self._letterbox, self.max_batch = sampler, letterbox, max_batch
 
     @torch.no_grad()
-    def infer(self, requests: Sequence[Request]) -> np.ndarray:
+    def infer(self, frames: Sequence[Frames], complete: Callable[[], Sequence[Request]]) -> np.ndarray:
+        requests = complete()
         observations = [each.observation for each in requests]
-        pixels = [[self._letterbox.apply(frame) for frame in each.frames] for each in observations]
+        pixels = [[self._letterbox.apply(frame) for frame in views] for views in frames]
         lengths = [len(each.tokens) for each in observations]
         tokens = [np.pad(each.tokens, (0, max(lengths) - len(each.tokens))) for each in observations]
         state, noise, stack = [each.state for each in observations], [each.noise for each in requests], self._stack

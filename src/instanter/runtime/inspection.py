@@ -1,6 +1,7 @@
 """What loading a checkpoint would do, found without a GPU and without reading its weights."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -13,7 +14,7 @@ from instanter.models.flow import FlowModel
 from instanter.models.pipeline import Pipeline, Processor
 from instanter.runtime.calibration import HOW_TO_CALIBRATE, Calibration
 from instanter.runtime.opening import PRECISIONS, is_tuned, open_calibration, open_pipeline, resolve_precision
-from instanter.runtime.quantising import SIMULATED, simulation_plan
+from instanter.runtime.quantising import SIMULATED, quantiser, simulation_plan
 from instanter.runtime.sampling import FlowSampler, Pulls
 
 
@@ -44,7 +45,7 @@ def inspect_checkpoint(
         "folder": str(folder),
         "spec": asdict(pipeline.processor.spec),
         "steps": pipeline.steps,
-        "notices": [*pipeline.notices, *(_fp8_notices(calibrated) if precision == "fp8" else ())],
+        "notices": [*pipeline.notices, *(_fp8_notices(calibrated, arch) if precision == "fp8" else ())],
         "checkpoint": pipeline.describe(),
         "hardware": arch,
         "hardware_detected": arch in (present, "cpu"),
@@ -53,28 +54,48 @@ def inspect_checkpoint(
     }
 
 
-def _fp8_notices(calibration: Calibration | None) -> tuple[str, str]:
+def _fp8_notices(calibration: Calibration | None, arch: str) -> Iterator[str]:
+    if arch == "cpu":
+        yield SIMULATED
     if calibration is None:
-        return SIMULATED, f"Loading will need a calibration, from `{HOW_TO_CALIBRATE}`."
-    return SIMULATED, (
-        f"The calibration, of {calibration.observations} observations, is for weights with the fingerprint "
-        f"{calibration.fingerprint}. Only loading checks that these are those weights."
-    )
+        yield f"Loading will need a calibration, from `{HOW_TO_CALIBRATE}`."
+    else:
+        yield (
+            f"The calibration, of {calibration.observations} observations, is for weights with the fingerprint "
+            f"{calibration.fingerprint}. Only loading checks that these are those weights."
+        )
+
+
+def empty_model(pipeline: Pipeline, precision: str) -> FlowModel[Any]:
+    """The network on the meta device, with the types that loading would give it."""
+    with torch.device("meta"):
+        model = pipeline.build().to(PRECISIONS[precision]).requires_grad_(False)
+    if precision == "fp8":
+        quantise = quantiser(model, None)
+        for name in list(dict(model.named_parameters())):
+            quantise(name)
+    return model
 
 
 def kernel_plan(pipeline: Pipeline, arch: str, precision: str, *, jacobian: bool = False) -> list[dict[str, Any]]:
     """Each site's implementation at the longest prompt."""
-    if precision == "fp8":
+    if precision == "fp8" and arch == "cpu":
         with torch.device("meta"):
             return simulation_plan(pipeline.build())
     if not is_tuned(arch, precision):
-        plain = {"implementation": "plain PyTorch", "tiling": {}, "tuned": False, "declined": {}}
+        plain = {
+            "implementation": "plain PyTorch",
+            "precision": precision,
+            "tiling": {},
+            "tuned": False,
+            "declined": {},
+        }
         return [{"site": "*", "count": 1, "shape": "all", **plain}]
     from instanter.kernels.target import Target
     from instanter.runtime.binding import Binding
 
     with torch.device("meta"), torch.no_grad():
-        model = pipeline.build().to(PRECISIONS[precision]).requires_grad_(False)
+        model = empty_model(pipeline, precision)
         binding = Binding(model, Target.of(arch), dry=True)
         inputs = example_inputs(model, pipeline.processor, pipeline.processor.max_tokens)
         FlowSampler(model, 1, jacobian=jacobian)(*inputs)

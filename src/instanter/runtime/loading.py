@@ -1,5 +1,6 @@
 """`load_model`: stream the weights to the device, bind kernels, capture graphs."""
 
+import gc
 import logging
 import math
 import os
@@ -15,11 +16,19 @@ from instanter.errors import HardwareError, InputError
 from instanter.hardware import resolve_hardware
 from instanter.models.pipeline import Pipeline
 from instanter.robots.recording import Recorder
-from instanter.runtime.calibration import HOW_TO_CALIBRATE, Calibration
+from instanter.runtime.calibration import Calibration
 from instanter.runtime.engines import Engine, PlainEngine
-from instanter.runtime.opening import PRECISIONS, is_tuned, open_calibration, open_pipeline, prepare, resolve_precision
+from instanter.runtime.opening import (
+    PRECISIONS,
+    is_tuned,
+    open_calibration,
+    open_pipeline,
+    prepare,
+    require_calibration,
+    resolve_precision,
+)
 from instanter.runtime.policy import Policy
-from instanter.runtime.quantising import SIMULATED, check_fit, simulate
+from instanter.runtime.quantising import SIMULATED, check_fit, quantiser
 from instanter.runtime.sampling import FlowSampler
 from instanter.runtime.weights import fill
 
@@ -46,8 +55,8 @@ def load_model(
     """Load a checkpoint (a folder, a file or a Hugging Face id) as it is. Nothing compiles after this returns.
 
     `config` names the model, and is detected when `None`. `hardware="auto"` takes the current GPU and never the CPU.
-    `precision="auto"` is bf16 on a GPU and float32 on a CPU. `"fp8"` is simulated, on the CPU only, and needs the
-    `calibration` file that `calibrate` wrote for these weights. `progress` shows a bar, by default on a terminal.
+    `precision="auto"` is bf16 on a GPU and float32 on a CPU. `"fp8"` needs the `calibration` file that
+    `calibrate` wrote for these weights, and is simulated on a CPU. `progress` shows a bar, by default on a terminal.
     `max_batch` is the most requests that `Policy.run` takes. `jacobian` gives guidance the paper's form. `record`
     names a folder that keeps the latest calls, up to `record_limit_mb`.
     `options` say what the checkpoint cannot, such as `recipe`, `cameras`, `tokenizer` and `steps`.
@@ -63,7 +72,7 @@ def load_model(
     arch = resolve_hardware(hardware)
     precision = resolve_precision(precision, arch)
     calibrated = open_calibration(calibration, precision, jacobian)
-    _require_calibration(precision, calibrated)
+    require_calibration(precision, calibrated)
     _, pipeline = open_pipeline(checkpoint, config, framework, arch, options)
     prepare(pipeline)
     recorder = None if record is None else Recorder(record, int(record_limit_mb * 1e6))
@@ -92,7 +101,7 @@ def load_policy(
     recorder: Recorder | None = None,
 ) -> Policy:
     """With `plain`, the model stays unbound even where kernels could run it."""
-    _require_calibration(precision, calibration)
+    require_calibration(precision, calibration)
     device, processor = "cpu" if arch == "cpu" else f"cuda:{torch.cuda.current_device()}", pipeline.processor
     shown = sys.stderr.isatty() if progress is None else progress
     with Progress(console=Console(stderr=True), disable=not shown, transient=True, redirect_stdout=False) as bar:
@@ -100,13 +109,18 @@ def load_policy(
             with torch.device("meta"):
                 model = pipeline.build().eval()
             task = bar.add_task("Reading weights", total=sum(each.numel() for each in model.parameters()))
-            fingerprint = fill(
-                model, pipeline.weights(device), device, PRECISIONS[precision], partial(bar.advance, task)
-            )
+            quantise = None if calibration is None else quantiser(model, calibration)
+
+            def placed(name: str, size: int) -> None:
+                if quantise is not None:
+                    quantise(name)
+                bar.advance(task, size)
+
+            fingerprint = fill(model, pipeline.weights(device), device, PRECISIONS[precision], placed)
             if calibration is not None:
                 check_fit(calibration, pipeline, fingerprint)
-                simulate(model, calibration)
-                logger.warning(SIMULATED)
+                if arch == "cpu":
+                    logger.warning(SIMULATED)
             sampler = FlowSampler(model, pipeline.steps, jacobian=jacobian)
             engine: Engine
             if plain or not is_tuned(arch, precision):
@@ -118,7 +132,7 @@ def load_policy(
 
                 torch.cuda.empty_cache()
                 track = partial(bar.track, description="Compiling kernels and capturing graphs")
-                engine = GraphedEngine(sampler, processor, Target.of(arch), max_batch, track)
+                engine = GraphedEngine(sampler, processor, Target.present(), max_batch, track)
         except torch.OutOfMemoryError as error:
             raise HardwareError(f"the model does not fit in the GPU's free memory at {precision}: {error}") from None
     if arch != "cpu":
@@ -128,9 +142,7 @@ def load_policy(
     return Policy(processor, engine, fingerprint, recorder)
 
 
-def _require_calibration(precision: str, calibration: Calibration | None) -> None:
-    if precision == "fp8" and calibration is None:
-        raise InputError(
-            f"precision fp8 needs a calibration. Make one from your robot's observations with `{HOW_TO_CALIBRATE}`, "
-            "and pass it as calibration=FILE (--calibration FILE)"
-        )
+def release_memory() -> None:
+    """Give the memory of policies that were dropped back to the GPU."""
+    gc.collect()
+    torch.cuda.empty_cache()

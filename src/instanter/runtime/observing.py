@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from instanter.errors import InputError, InstanterError
 from instanter.hardware import resolve_hardware
+from instanter.models.pipeline import Pipeline
 from instanter.ops import Project
 from instanter.ops.fp8 import operand
 from instanter.robots.observations import Source, read_observations
@@ -44,9 +46,22 @@ def calibrate(
     arch = resolve_hardware(hardware)
     precision = resolve_precision(precision, arch)
     _, pipeline = open_pipeline(checkpoint, config, framework, arch, options)
-    spec = pipeline.processor.spec
-    calls = read_observations(observations, spec, limit=limit)
+    calls = read_observations(observations, pipeline.processor.spec, limit=limit)
     prepare(pipeline)
+    calibration = calibration_from(pipeline, arch, precision, calls, progress)
+    write_calibration(calibration, path)
+    return {
+        "output": str(path),
+        "fingerprint": calibration.fingerprint,
+        "observations": calibration.observations,
+        "steps": calibration.steps,
+        "sites": len(calibration.magnitudes),
+    }
+
+
+def calibration_from(
+    pipeline: Pipeline, arch: str, precision: str, calls: Iterable[dict[str, Any]], progress: bool | None = False
+) -> Calibration:
     policy = load_policy(pipeline, arch, precision, plain=True, progress=progress)
     largest = observe(policy._engine.sampler.model)
 
@@ -64,14 +79,7 @@ def calibrate(
         raise InstanterError(f"the operand of {overflowed[0]} came out as NaN or infinite; check the observations")
 
     magnitudes = {name: values.cpu().numpy() for name, values in largest.items()}
-    write_calibration(Calibration(policy.fingerprint, count, pipeline.steps, tuple(spec.cameras), magnitudes), path)
-    return {
-        "output": str(path),
-        "fingerprint": policy.fingerprint,
-        "observations": count,
-        "steps": pipeline.steps,
-        "sites": len(magnitudes),
-    }
+    return Calibration(policy.fingerprint, count, pipeline.steps, tuple(pipeline.processor.spec.cameras), magnitudes)
 
 
 def observe(model: nn.Module) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from instanter.errors import HardwareError, InputError
 from instanter.hardware import GPUS
 from instanter.models.pipeline import Pipeline
 from instanter.registry import detect_config, resolve_pipeline_class
-from instanter.runtime.calibration import Calibration, read_calibration
+from instanter.runtime.calibration import HOW_TO_CALIBRATE, Calibration, read_calibration
 
 PRECISIONS = {"float32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 """The type that weights are read in. FP8 quantises some of them afterwards."""
@@ -28,14 +28,11 @@ def resolve_precision(precision: str, arch: str) -> str:
     name = _SPELLINGS.get(str(precision), str(precision))
     if name not in PRECISIONS:
         raise InputError(f"precision: expected auto, float32, bf16 or fp8, found {precision!r}")
-    if name == "fp8" and arch != "cpu":
-        major, minor = capability = min(GPUS[arch].capabilities)
-        cause = (
-            f"{arch} has no FP8: its compute capability is {major}.{minor}, and FP8 needs 8.9 or later"
-            if capability < _FIRST_WITH_FP8
-            else f"this release has no FP8 kernels, for {arch} or any other GPU"
+    if name == "fp8" and arch != "cpu" and (capability := min(GPUS[arch].capabilities)) < _FIRST_WITH_FP8:
+        raise HardwareError(
+            f"{arch} has no FP8: its compute capability is {capability[0]}.{capability[1]}, and FP8 needs 8.9 or "
+            'later. Use bf16, or simulate FP8 with hardware="cpu" (--hardware cpu)'
         )
-        raise HardwareError(f'{cause}. Use bf16, or simulate FP8 with hardware="cpu" (--hardware cpu)')
     return name
 
 
@@ -46,6 +43,14 @@ def open_calibration(file: str | os.PathLike[str] | None, precision: str, jacobi
     if file is not None and precision != "fp8":
         raise InputError(f"calibration is for precision fp8, and the precision is {precision}")
     return None if file is None else read_calibration(file)
+
+
+def require_calibration(precision: str, calibration: Calibration | None) -> None:
+    if precision == "fp8" and calibration is None:
+        raise InputError(
+            f"precision fp8 needs a calibration. Make one from your robot's observations with `{HOW_TO_CALIBRATE}`, "
+            "and pass it as calibration=FILE (--calibration FILE)"
+        )
 
 
 def is_tuned(arch: str, precision: str) -> bool:

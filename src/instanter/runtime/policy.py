@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from instanter.errors import InputError, InstanterError
-from instanter.models.pipeline import Processor
+from instanter.models.pipeline import Observation, Processor
 from instanter.robots.guidance import Guidance
 from instanter.robots.recording import Record, Recorder
 from instanter.robots.spec import PolicySpec
@@ -56,7 +56,16 @@ class Policy:
         Sampling starts from `noise` [horizon, padded action width], from noise drawn with `seed` (the same on every
         device), or from fresh noise. `guidance` makes the chunk continue the one being executed.
         """
-        (result,) = self.run([self.prepare(images, prompt, state, noise=noise, seed=seed, guidance=guidance)])
+        frames, observe = self._processor.begin(images, prompt, state)
+        requests: list[Request] = []
+
+        def complete() -> list[Request]:
+            requests.append(self._request(observe(), prompt, state, noise, seed, guidance))
+            return requests
+
+        with self._lock:
+            (chunk,) = self._engine.infer([frames], complete)
+        result = self._finish(requests[0], chunk)
         if isinstance(result, InstanterError):
             raise result
         return result
@@ -72,13 +81,7 @@ class Policy:
         guidance: Guidance | None = None,
     ) -> Request:
         """The first half of `predict`: every check, and all work on the host. It never waits for a running batch."""
-        processor, shape = self._processor, self._noise_shape
-        observation = processor.encode(images, prompt, state)
-        start = starting_noise(noise, seed, shape, self._random)
-        pull = (
-            None if guidance is None else pull_of(guidance, processor, observation, shape, self._engine.sampler.times)
-        )
-        return Request(processor, observation, start, pull, {"prompt": prompt, "state": state, "guidance": guidance})
+        return self._request(self._processor.encode(images, prompt, state), prompt, state, noise, seed, guidance)
 
     def run(self, requests: Sequence[Request]) -> list[np.ndarray | InstanterError]:
         """The second half, for up to `max_batch` requests as one batch. Each gets what it would get alone, to rounding.
@@ -94,8 +97,24 @@ class Policy:
         if not requests:
             return []
         with self._lock:
-            chunks = self._engine.infer(requests)
+            chunks = self._engine.infer([each.observation.frames for each in requests], lambda: requests)
         return [self._finish(request, chunk) for request, chunk in zip(requests, chunks, strict=True)]
+
+    def _request(
+        self,
+        observation: Observation,
+        prompt: str | None,
+        state: Any,
+        noise: Any,
+        seed: int | None,
+        guidance: Guidance | None,
+    ) -> Request:
+        processor, shape = self._processor, self._noise_shape
+        start = starting_noise(noise, seed, shape, self._random)
+        pull = (
+            None if guidance is None else pull_of(guidance, processor, observation, shape, self._engine.sampler.times)
+        )
+        return Request(processor, observation, start, pull, {"prompt": prompt, "state": state, "guidance": guidance})
 
     def _finish(self, request: Request, chunk: np.ndarray) -> np.ndarray | InstanterError:
         with np.errstate(over="ignore", invalid="ignore"):

@@ -1,20 +1,22 @@
-"""Which of a model's projections run in FP8, and putting their simulation in their place."""
+"""Which of a model's projections run in FP8, and quantising them as their weights arrive."""
 
 import logging
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from instanter.errors import CheckpointError
 from instanter.models.pipeline import Pipeline
 from instanter.ops import Attend, Project
-from instanter.ops.fp8 import SimulatedProject
+from instanter.ops.fp8 import Fp8Project
 from instanter.runtime.calibration import HOW_TO_CALIBRATE, Calibration
 
-SIMULATED = "FP8 is simulated on the CPU: it has FP8's rounding, and is slower and no smaller than float32."
+SIMULATED = "FP8 is simulated on the CPU: it has FP8's rounding, and is slower than float32."
 
 logger = logging.getLogger("instanter")
 
@@ -38,18 +40,29 @@ def fp8_sites(model: nn.Module) -> list[str]:
     ]
 
 
-def simulate(model: nn.Module, calibration: Calibration) -> None:
-    """Replace each FP8 site of `model`, in place."""
-    sites = fp8_sites(model)
+def quantiser(model: nn.Module, calibration: Calibration | None) -> Callable[[str], None]:
+    """Called with a parameter's name once it is set, it turns the op of an FP8 site's weight into FP8, in place.
+
+    So the model is never whole in bf16. With no calibration the scales are arbitrary, which does for a plan.
+    """
+    sites = {f"{name}.weight": name for name in fp8_sites(model)}
     if not sites:
         raise CheckpointError("this model has no transformer blocks, so none of it would run in FP8; use bf16")
-    for name in sites:
+
+    def quantise(parameter: str) -> None:
+        if (name := sites.get(parameter)) is None:
+            return
         op: Any = model.get_submodule(name)
-        magnitudes = calibration.magnitudes.get(name)
+        magnitudes = np.ones(op.inputs) if calibration is None else calibration.magnitudes.get(name)
         if magnitudes is None or magnitudes.shape != (op.inputs,):
             found = "none" if magnitudes is None else list(magnitudes.shape)
-            raise CheckpointError(f"the calibration should have {op.inputs} magnitudes for {name}, and has {found}")
-        model.set_submodule(name, SimulatedProject(op, torch.from_numpy(magnitudes)))
+            raise CheckpointError(
+                f"the calibration was made for other weights: it should have {op.inputs} magnitudes for {name}, and "
+                f"has {found}. Make one for this checkpoint with `{HOW_TO_CALIBRATE}`."
+            )
+        model.set_submodule(name, Fp8Project(op, torch.from_numpy(magnitudes)))
+
+    return quantise
 
 
 def check_fit(calibration: Calibration, pipeline: Pipeline, fingerprint: str) -> None:
@@ -74,13 +87,13 @@ def simulation_plan(model: nn.Module) -> list[dict[str, Any]]:
         (
             re.sub(r"\.\d+\b", ".*", name),
             f"{op.inputs} -> {op.outputs}" if isinstance(op, Project) else "all",
-            "simulated FP8" if name in quantised else "plain PyTorch, bf16",
+            "fp8" if name in quantised else "bf16",
         )
         for name, op in model.named_modules()
         if isinstance(op, Project | Attend)
     )
-    untuned = {"tiling": {}, "tuned": False, "declined": {}}
+    untuned = {"implementation": "plain PyTorch", "tiling": {}, "tuned": False, "declined": {}}
     return [
-        {"site": site, "count": count, "shape": shape, "implementation": implementation, **untuned}
-        for (site, shape, implementation), count in rows.items()
+        {"site": site, "count": count, "shape": shape, "precision": precision, **untuned}
+        for (site, shape, precision), count in rows.items()
     ]

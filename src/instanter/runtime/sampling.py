@@ -1,15 +1,23 @@
 """The flow-matching sampler: Euler steps from noise at time 1 to actions at time 0, with optional guidance."""
 
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from instanter.models.flow import FlowModel
+from instanter.ops.attend import Context, FixedContext
 
 Pulls = tuple[Tensor, Tensor, Tensor]
 """A batch's `Pull`: targets and weights shaped like the actions, and strengths [batch, steps]."""
+
+
+def _fixed(part: Any) -> Any:
+    return FixedContext(*part) if isinstance(part, Context) else part
 
 
 class FlowSampler:
@@ -27,7 +35,16 @@ class FlowSampler:
         return self.denoise(self.model.prefill(self.model.encode(pixels), tokens, lengths, state), noise, pulls)
 
     def denoise(self, prefix: Any, actions: Tensor, pulls: Pulls | None = None) -> Tensor:
-        """`actions` stays in float32 whatever the model's precision. Weights of zero give the unguided result."""
+        return deque(self.trajectory(prefix, actions, pulls), maxlen=1)[0][1]
+
+    def trajectory(self, prefix: Any, actions: Tensor, pulls: Pulls | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each step's velocity, and the actions after it, in float32 whatever the model's precision.
+
+        Weights of zero give the unguided result.
+        """
+        # An ordinary kernel starts once all before it have ended, so from here on the prefix is complete.
+        actions = actions * 1
+        prefix = tree_map(_fixed, prefix, is_leaf=lambda part: isinstance(part, Context))
         if pulls is not None:
             target, weights, strengths = pulls
             gains = (strengths.t()[:, :, None, None] * weights).unbind()
@@ -37,7 +54,7 @@ class FlowSampler:
             else:
                 velocity = self._guided(prefix, actions, time, condition, target, gains[index])
             actions = torch.add(actions, velocity, alpha=-1 / self.steps)
-        return actions
+            yield velocity, actions
 
     def _guided(
         self, prefix: Any, actions: Tensor, time: float, condition: Tensor, target: Tensor, gain: Tensor

@@ -17,14 +17,14 @@ def fill(
     weights: Iterator[tuple[str, Tensor]],
     device: str,
     dtype: torch.dtype,
-    advance: Callable[[int], None],
+    placed: Callable[[str, int], None],
 ) -> str:
-    """Set each parameter exactly once, telling `advance` its size. Returns the weights' fingerprint."""
+    """Set each parameter exactly once, and then tell `placed` its name and size. Returns the weights' fingerprint."""
     waiting = {name: parameter.shape for name, parameter in model.named_parameters()}
     sums, digests = {}, {}
     for name, tensor in weights:
         shape = waiting.pop(name, None)
-        if shape != tensor.shape:
+        if shape is None or shape != tensor.shape:
             expected = "no such tensor" if shape is None else list(shape)
             raise CheckpointError(f"{name}: expected {expected}, found {list(tensor.shape)}")
         parameter = nn.Parameter(torch.empty(tensor.shape, dtype=dtype, device=device), requires_grad=False)
@@ -34,8 +34,8 @@ def fill(
         sums[name] = parameter.sum(dtype=torch.float32)
         owner, _, leaf = name.rpartition(".")
         model.get_submodule(owner).register_parameter(leaf, parameter)
-        advance(parameter.numel())
-        del tensor
+        del tensor, parameter
+        placed(name, shape.numel())
     if waiting:
         raise CheckpointError(f"the checkpoint gave no tensor for: {', '.join(waiting)}")
     for name, total in sums.items():

@@ -1,6 +1,5 @@
 """Replaying observations through the fast path and then the float32 model, with one in memory at a time."""
 
-import gc
 import inspect
 import logging
 import math
@@ -16,7 +15,7 @@ from instanter.errors import HardwareError, InputError, InstanterError
 from instanter.hardware import resolve_hardware
 from instanter.models.pipeline import Observation, Pipeline, Processor
 from instanter.robots.observations import Source, read_observations
-from instanter.runtime.loading import load_model, load_policy
+from instanter.runtime.loading import load_model, load_policy, release_memory
 from instanter.runtime.opening import open_pipeline, resolve_precision
 from instanter.runtime.policy import Policy
 from instanter.verification.joints import joint_errors
@@ -106,14 +105,14 @@ def _survey(processor: Processor, calls: Iterator[dict[str, Any]]) -> tuple[list
 def _reference(
     pipeline: Pipeline, arch: str, calls: Callable[[], Iterator[dict[str, Any]]], progress: bool | None
 ) -> tuple[str, _Replay]:
-    _release()
+    release_memory()
     if arch != "cpu":
         try:
             return arch, _replay(load_policy(pipeline, arch, "float32", progress=progress), calls())
         except (HardwareError, torch.OutOfMemoryError):
             logger.warning("the float32 model does not fit this GPU, so it runs on the CPU, which is slow")
         finally:
-            _release()
+            release_memory()
     return "cpu", _replay(load_policy(pipeline, "cpu", "float32", progress=progress), calls())
 
 
@@ -137,8 +136,3 @@ def _checksum(observation: Observation) -> int:
         if array is not None:
             total = zlib.crc32(array.tobytes(), total)
     return total
-
-
-def _release() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -36,11 +36,8 @@ def trace(sampler: FlowSampler, request: Request) -> Trace:
     sketches = {"vision": _sketches(pictures)}
     prefix = model.prefill(pictures, batch(tokens), batch(np.int32(length)), batch(observation.state))
     sketches["prefix"] = _sketches(prefix)
-    actions = batch(request.noise)
-    for number, condition in enumerate(sampler.conditions, 1):
-        velocity = model.step(prefix, actions, condition)
+    for number, (velocity, _) in enumerate(sampler.trajectory(prefix, batch(request.noise)), 1):
         sketches[f"step {number}"] = _sketches(velocity)
-        actions = torch.add(actions, velocity, alpha=-1 / sampler.steps)
     return sketches
 
 

@@ -1,8 +1,8 @@
 """Everything between a robot and the Pi networks, for whichever stack trained them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from instanter.checkpoints.tokenizers import PALIGEMMA, Tokenizer, TokenizerSour
 from instanter.errors import CheckpointError, InputError
 from instanter.models.pi.config import PiConfig
 from instanter.models.pi.prompts import PromptFormat
-from instanter.models.pipeline import Observation, Processor
+from instanter.models.pipeline import Frames, Observation, Processor
 from instanter.robots.frames import Cameras
 from instanter.robots.joints import Joints
 from instanter.robots.letterbox import Letterbox
@@ -79,9 +79,17 @@ class PiProcessor(Processor):
         self._tokenizer.encode("")
 
     def encode(self, images: Mapping[str, Any], prompt: str | None, state: Any) -> Observation:
+        return self.begin(images, prompt, state)[1]()
+
+    def begin(
+        self, images: Mapping[str, Any], prompt: str | None, state: Any
+    ) -> tuple[Frames, Callable[[], Observation]]:
         frames = self._setup.cameras.frames(images)
         for frame in frames:
             self.letterbox.fitted(*frame.shape[:2])
+        return frames, partial(self._observation, frames, prompt, state)
+
+    def _observation(self, frames: Frames, prompt: str | None, state: Any) -> Observation:
         padded = np.zeros(self._config.state_width, np.float32)
         if state is None and not self.spec.uses_state:
             normalised, anchor = padded, None

@@ -1,0 +1,84 @@
+"""`Project` on the matrix product that uses the tensor memory accelerator: its tilings and its launch."""
+
+from itertools import product
+from math import prod
+from typing import Any
+
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from instanter.kernels.implementation import Tiling
+from instanter.kernels.matmul_tma import matmul_tma
+from instanter.kernels.project_fused import FusedProject, Grid, programs
+from instanter.kernels.sites import ProjectSite
+from instanter.kernels.target import Target
+from instanter.ops import Project
+
+
+def _tiling(rows: int, columns: int, depth: int, splits: int, stages: int, warps: int, persistent: int = 0) -> Tiling:
+    sizes = dict(rows=rows, columns=columns, depth=depth, splits=splits)
+    return dict(**sizes, stages=stages, warps=warps, persistent=persistent)
+
+
+def _slabs(op: Project, columns: int, depth: int) -> TensorDescriptor:
+    """The weight, with the rows that an epilogue pairs brought together."""
+    if not op.gated and op.rotated is None:
+        return TensorDescriptor.from_tensor(op.weight, [columns, depth])
+    pairs, stride = op.outputs if op.rotated is None else op.rotated.size // 2, op.weight.stride(0)
+    shape, strides = (
+        [len(op.weight) // (2 * pairs), pairs, 2, op.inputs],
+        [2 * pairs * stride, stride, pairs * stride, 1],
+    )
+    return TensorDescriptor(op.weight, shape, strides, [1, columns // 2, 2, depth])
+
+
+class TmaProject(FusedProject):
+    name = "triton tma matmul"
+    fields = tuple(_tiling(0, 0, 0, 0, 0, 0))
+
+    def declines(self, site: ProjectSite, target: Target) -> str | None:
+        if not target.chained:
+            return "this GPU has no tensor memory accelerator"
+        if site.rows <= 128:
+            return "128 rows or fewer"
+        if site.inputs * site.value_bytes % 16 or (site.rotated and site.rotated.size % 256):
+            return "its rows are not aligned to 16 bytes, or its tiles to the rotated heads"
+        return super().declines(site, target)
+
+    def default(self, site: ProjectSite, target: Target) -> Tiling:
+        return _tiling(128, 128, 128 // site.value_bytes, 1, 3, 4)
+
+    def candidates(self, site: ProjectSite, target: Target) -> list[Tiling]:
+        depth, tilings = 128 // site.value_bytes, []
+        shapes = [
+            (64, 64, 6, 4),
+            (64, 128, 4, 4),
+            (64, 256, 5, 4),
+            (128, 128, 3, 4),
+            (128, 128, 6, 8),
+            (128, 256, 4, 8),
+        ]
+        for (rows, columns, stages, warps), splits in product(shapes, (1, 2, 3, 4, 5, 6) if site.residual else (1,)):
+            waves = programs(site, rows, columns, splits) / target.multiprocessors
+            resident = 2 if stages * (rows + columns) <= 768 else 1
+            if (0.45 if splits == 1 else 0.7) * resident <= waves <= resident and site.inputs >= 4 * splits * depth:
+                tilings.append(_tiling(rows, columns, depth, splits, stages, warps))
+            elif splits == 1 and waves > resident and rows == 128:
+                tilings.append(_tiling(rows, columns, depth, 1, stages, warps, persistent=int(resident == 1)))
+        return tilings
+
+    def launch(
+        self, target: Target, tiling: Tiling, op: Project, grid: Grid, operand: Tensor, *args: Any, **constants: Any
+    ) -> None:
+        if operand.dtype != op.weight.dtype or operand.data_ptr() % 16:
+            operand = operand.to(op.weight.dtype, copy=True)
+        persistent = bool(tiling["persistent"])
+        target.launch(
+            matmul_tma,
+            (min(prod(grid), target.multiprocessors) if persistent else prod(grid),),
+            TensorDescriptor.from_tensor(operand, [tiling["rows"], tiling["depth"]]),
+            _slabs(op, tiling["columns"], tiling["depth"]),
+            *args,
+            **constants,
+            PERSISTENT=persistent,
+        )
