@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from functools import lru_cache
 from typing import Any
 
 import msgpack
@@ -15,6 +16,7 @@ PROTOCOL = 1
 
 _DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][1-9]\d{0,5})")
 """Numbers and text. The raw bytes of any other type could be taken for pointers."""
+_USUAL = {name: np.dtype(name) for name in ("|u1", "<f4", "<f8")}
 _LONGEST_LIST, _MOST_VALUES = 4096, 100_000
 """Outside arrays. One byte can make an empty list of sixty, so a message's size alone does not bound its cost."""
 
@@ -42,7 +44,7 @@ def pack_parts(message: Any) -> list[bytes | memoryview]:
 
     def from_numpy(value: Any) -> dict[bytes, Any]:
         fields = _from_numpy(value)
-        if isinstance(data := fields[b"data"], memoryview) and _LARGE <= len(data) < 1 << 32:
+        if isinstance(data := fields[b"data"], memoryview) and len(data) < 1 << 32:
             large.append(data)
             fields[b"data"] = _STAND_IN
         return fields
@@ -87,12 +89,13 @@ def unpack(data: bytes) -> Any:
 def _from_numpy(value: Any) -> dict[bytes, Any]:
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"expected numbers, text, lists, maps and NumPy arrays, found {type(value).__name__}")
-    if is_masked(value):
+    if type(value) is not np.ndarray and is_masked(value):
         raise TypeError("some entries of an array are masked")
-    dtype = _dtype(value.dtype.str).str
+    dtype = _name_of(value.dtype)
     if isinstance(value, np.generic):
         return {b"__npgeneric__": True, b"data": value.item(), b"dtype": dtype}
-    data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+    small = value.nbytes < _LARGE
+    data = np.asarray(value).tobytes() if small else np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
     return {b"__ndarray__": True, b"data": data, b"dtype": dtype, b"shape": value.shape}
 
 
@@ -108,7 +111,14 @@ def _to_numpy(fields: dict[Any, Any]) -> Any:
     return fields
 
 
+@lru_cache(maxsize=64)
+def _name_of(dtype: np.dtype) -> str:
+    return _dtype(dtype.str).str
+
+
 def _dtype(name: Any) -> np.dtype:
+    if isinstance(name, str) and name in _USUAL:
+        return _USUAL[name]
     if not isinstance(name, str) or not _DTYPE.fullmatch(name):
         raise InputError(f"expected an array of real numbers or text, such as '<f4', found the dtype {name!r:.40}")
     return np.dtype(name)
