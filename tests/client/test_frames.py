@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from websockets.frames import CloseCode, Frame, Opcode
 from websockets.protocol import Protocol, Side
 
-from instanter.client.frames import FrameError, FrameReader, client_frame, server_frame
+from instanter.client.frames import FrameError, FrameReader, clear_frame, client_frame, server_frame
 
 LENGTHS = st.sampled_from([0, 1, 3, 125, 126, 65_535, 65_536, 131_073, 300_001])
 
@@ -32,11 +32,12 @@ def read(reader, data, step=1 << 20):
 def test_the_library_reads_what_either_end_writes(lengths):
     parts = [noise(length) for length in lengths]
     whole = b"".join(parts)
-    written = {
-        Side.SERVER: b"".join(client_frame(Opcode.BINARY, parts)),
-        Side.CLIENT: server_frame(Opcode.BINARY, whole),
-    }
-    for side, data in written.items():
+    written = [
+        (Side.SERVER, b"".join(client_frame(Opcode.BINARY, parts))),
+        (Side.SERVER, b"".join(clear_frame(Opcode.BINARY, parts))),
+        (Side.CLIENT, server_frame(Opcode.BINARY, whole)),
+    ]
+    for side, data in written:
         peer = Protocol(side, max_size=None)
         peer.receive_data(data)
         assert [(frame.opcode, frame.data) for frame in peer.events_received()] == [(Opcode.BINARY, whole)]

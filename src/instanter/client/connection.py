@@ -1,9 +1,10 @@
 """A WebSocket on which every wait, sending included, ends at a deadline. It has no thread, proxy or compression."""
 
+import ipaddress
 import socket
 import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from websockets.client import ClientProtocol
@@ -11,10 +12,12 @@ from websockets.frames import CloseCode, Opcode
 from websockets.http11 import Response
 from websockets.uri import WebSocketURI
 
-from instanter.client.frames import FrameReader, client_frame
+from instanter.client.frames import FrameReader, clear_frame, client_frame
 from instanter.errors import InputError, InstanterError
 
 _LARGEST_REPLY = 16 << 20
+_MOST_PARTS = 512
+"""In one system call. Linux and macOS take 1024."""
 
 
 class UnavailableError(InstanterError, ConnectionError):
@@ -29,6 +32,9 @@ class Connection:
         self._socket = socket.create_connection((address.host, address.port), _left(deadline))
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            # Masks guard the caches between a client and a server, and on one machine there are none.
+            local = ipaddress.ip_address(self._socket.getpeername()[0]).is_loopback
+            self._clear = local and not address.secure and hasattr(self._socket, "sendmsg")
             if address.secure:
                 self._socket = ssl.create_default_context().wrap_socket(self._socket, server_hostname=address.host)
             self._shake_hands(ClientProtocol(address), api_key, deadline)
@@ -39,7 +45,8 @@ class Connection:
             raise
 
     def send(self, parts: Sequence[bytes | memoryview], deadline: float, opcode: Opcode = Opcode.BINARY) -> None:
-        for piece in client_frame(opcode, parts):
+        pieces = self._offer(clear_frame(opcode, parts), deadline) if self._clear else client_frame(opcode, parts)
+        for piece in pieces:
             self._socket.settimeout(_left(deadline))
             self._socket.sendall(piece)
 
@@ -95,6 +102,15 @@ class Connection:
         if status == 429 or status >= 500:
             raise ConnectionError(answer)
         raise InputError(f"expected an Instanter server, found one that answers {answer}")
+
+    def _offer(self, parts: list[bytes | memoryview], deadline: float) -> Iterator[memoryview]:
+        """Sends what the system will take in one call, and gives the rest."""
+        self._socket.settimeout(_left(deadline))
+        sent = self._socket.sendmsg(parts[:_MOST_PARTS])
+        for part in parts:
+            if sent < len(part):
+                yield memoryview(part)[max(sent, 0) :]
+            sent -= len(part)
 
     def _message(self, deadline: float) -> bytes | str | None:
         """The next message among what has been read. Pings are answered on the way."""

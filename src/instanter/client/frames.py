@@ -12,6 +12,7 @@ except ImportError:
 
 _LEAST_ROOM, _MOST_KEPT = 1 << 16, 1 << 23
 _PIECE = 1 << 17
+_NO_MASK = bytes(4)
 _OPCODES = {opcode.value: opcode for opcode in Opcode}
 
 
@@ -28,6 +29,11 @@ def _header(opcode: Opcode, length: int, mask: bytes = b"") -> bytes:
 
 def server_frame(opcode: Opcode, payload: bytes) -> bytes:
     return _header(opcode, len(payload)) + payload
+
+
+def clear_frame(opcode: Opcode, parts: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
+    """A client's frame with a mask of zeros, which changes nothing, so that the `parts` need no copy."""
+    return [_header(opcode, sum(map(len, parts)), _NO_MASK), *parts]
 
 
 def client_frame(opcode: Opcode, parts: Sequence[bytes | memoryview]) -> Iterator[bytes]:
@@ -97,7 +103,8 @@ class FrameReader:
             return None
         self._start += first + length
         body = data[first : first + length]
-        payload = apply_mask(body, bytes(data[first - 4 : first])) if self._masked else bytes(body)
+        mask = bytes(data[first - 4 : first]) if self._masked else _NO_MASK
+        payload = bytes(body) if mask == _NO_MASK else apply_mask(body, mask)
         if control or (final and self._opcode is None):
             return opcode, payload
         self._fragments += payload
