@@ -19,7 +19,7 @@ from instanter.runtime.inspection import empty_model, kernel_plan
 from instanter.runtime.sampling import FlowSampler
 from tests.device import target
 
-TILING = {"rows": 16, "columns": 32, "depth": 64, "splits": 1, "stages": 2, "warps": 4, "swapped": 0}
+TILING = {"rows": 16, "columns": 32, "depth": 64, "splits": 1, "stages": 2, "warps": 4, "swapped": 0, "admits": 0}
 
 
 @torch.no_grad()
@@ -35,14 +35,15 @@ def test_the_winner_is_fastest_over_the_lengths_that_share_its_entry(monkeypatch
 
     def graph_clock(work):
         (ran,) = (each for each in tuning.sites_of(binding, work) if each.key == site.key)
-        ms = times[binding.choices[ran].tiling["columns"]][ran.rows]
+        tiling = binding.choices[ran].tiling
+        ms = times[tiling["columns"]][ran.rows] + (0, -1.5, 5)[tiling["admits"]]
         return lambda repeats: ms
 
     monkeypatch.setattr(tuning, "graph_clock", graph_clock)
     monkeypatch.setattr(tuning, "check", lambda *arguments: None)
     choices = [Choice(TritonProject(), TILING | {"columns": columns}) for columns in times]
     tuning.tune(binding, shapes, {site.key: (site, choices)})
-    assert binding.table == {site.key: ("triton matmul", TILING)}
+    assert binding.table == {site.key: ("triton matmul", TILING | {"admits": 1})}
 
 
 @pytest.mark.parametrize("arch", ["sm90", "rtx_sm89"])

@@ -16,7 +16,7 @@ SITES = {
     "leading token": AttendSite(1, 11, 8, 1, 32, slots=40, leading=1),
     "everything": AttendSite(2, 40, 4, 2, 48, slots=70, padded=True, leading=2),
 }
-TILE = {"rows": 32, "keys": 32, "tiles": 0, "stages": 2, "warps": 4, "tma": 0}
+TILE = {"rows": 32, "keys": 32, "tiles": 0, "stages": 2, "warps": 4, "tma": 0, "admits": 0}
 TILINGS = {"default": None, "whole": TILE, "split": TILE | {"tiles": 1, "stages": 1}, "long split": TILE | {"tiles": 2}}
 
 
@@ -55,7 +55,7 @@ def test_flash_with_tma(site, tiles):
     assert_matches_whatever_the_padding_holds(site, TritonAttend(), TILE | {"rows": 64, "tiles": tiles, "tma": 1})
 
 
-@pytest.mark.parametrize("tiling", [None, {"keys": 32, "columns": 16}], ids=["default", "narrow"])
+@pytest.mark.parametrize("tiling", [None, {"keys": 32, "columns": 16, "admits": 1}], ids=["default", "narrow"])
 @pytest.mark.parametrize(
     "site", [SITES["context"], SITES["leading token"], AttendSite(2, 37, 4, 2, 64, slots=70, leading=2)], ids=str
 )

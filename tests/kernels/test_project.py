@@ -23,13 +23,13 @@ SITES = {
     "biased residual": ProjectSite(33, 1100, 40, bias=True, residual=True),
     "gated residual": ProjectSite(10, 512, 64, residual=True, gate=True),
 }
-TILE = {"rows": 16, "columns": 32, "depth": 128, "splits": 4, "stages": 0, "warps": 4, "swapped": 0}
+TILE = {"rows": 16, "columns": 32, "depth": 128, "splits": 4, "stages": 0, "warps": 4, "swapped": 0, "admits": 0}
 FORMS = {
     "cublas": (CublasProject(), {}),
     "default": (TritonProject(), None),
     "resident": (TritonProject(), TILE),
     "pipelined": (TritonProject(), TILE | {"rows": 64, "depth": 32, "splits": 3, "stages": 3}),
-    "swapped": (TritonProject(), TILE | {"columns": 64, "swapped": 1}),
+    "swapped": (TritonProject(), TILE | {"columns": 64, "swapped": 1, "admits": 1}),
 }
 TALL_SITES = {
     "ragged gelu": ProjectSite(150, 592, 200, bias=True, norm="layer", activation="gelu_tanh"),
@@ -37,7 +37,7 @@ TALL_SITES = {
     "rotated": ProjectSite(140, 48, 768, bias=True, norm="unit", modulated=True, rotated=RotatedHeads(2, 256)),
     "residual": ProjectSite(129, 1104, 40, bias=True, residual=True, gate=True),
 }
-TMA_TILE = {"rows": 64, "columns": 64, "depth": 64, "splits": 3, "stages": 3, "warps": 4}
+TMA_TILE = {"rows": 64, "columns": 64, "depth": 64, "splits": 3, "stages": 3, "warps": 4, "admits": 2}
 
 
 @pytest.mark.parametrize("form", [*FORMS, *(f"{form} fp8" for form in FORMS if form != "cublas")])
@@ -55,8 +55,8 @@ def test_matches_the_op(name, form):
 @pytest.mark.parametrize("name", TALL_SITES)
 def test_the_tma_product_matches_the_op(name, persistent, fp8):
     site, few = replace(TALL_SITES[name], fp8=fp8), replace(target(), multiprocessors=4)
-    if not few.chained:
-        pytest.skip("this GPU has no tensor memory accelerator")
+    if not few.can_describe(0):
+        pytest.skip("this GPU has no tensor memory accelerator for small tensors")
     assert TmaProject().declines(site, few) is None
     op, args, keywords = example(site)
     result = TmaProject().run(few, TMA_TILE | {"persistent": persistent}, op, *args, **keywords)

@@ -3,6 +3,8 @@
 import logging
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ import torch
 from instanter.bench.candidates import Candidates, check
 from instanter.bench.stages import Stages
 from instanter.bench.timing import graph_clock
+from instanter.kernels.chain import END, READY, START
 from instanter.kernels.selection import Choice
 from instanter.kernels.sites import Site
 from instanter.runtime.binding import Binding
@@ -55,17 +58,27 @@ def _contest(binding: Binding, key: str, choices: list[Choice], works: list[Work
         binding.table[key] = (choice.implementation.name, choice.tiling)
         binding.choices.clear()
 
-    heats = []
-    for choice in choices:
+    def heat(choice: Choice) -> tuple[float, Choice, Callable[[int], float]]:
         enter(choice)
         clock = graph_clock(works[0])
-        heats.append((clock(repeats), choice, clock))
-        logger.debug("%s: %.4f ms with %s %s", key, heats[-1][0], binding.table[key][0], list(choice.tiling.values()))
+        ms = clock(repeats)
+        logger.debug("%s: %.4f ms with %s %s", key, ms, binding.table[key][0], list(choice.tiling.values()))
+        return ms, choice, clock
+
+    heats = sorted(map(heat, choices), key=itemgetter(0))[:FINALISTS]
+    if binding.target.chained:
+        heats += [heat(variant) for _, choice, _ in heats[:2] for variant in _other_admissions(choice)]
     finalists = []
-    for _, choice, clock in sorted(heats, key=lambda heat: heat[0])[:FINALISTS]:
+    for _, choice, clock in sorted(heats, key=itemgetter(0))[:FINALISTS]:
         enter(choice)
         finalists.append((choice, [clock, *map(graph_clock, works[1:])]))
     rounds = [[statistics.mean(clock(repeats) for clock in clocks) for _, clocks in finalists] for _ in range(ROUNDS)]
     times = [statistics.median(column) for column in zip(*rounds, strict=True)]
     enter(finalists[times.index(min(times))][0])
     logger.info("%s: stage %.3f ms with %s %s", key, min(times), *binding.table[key])
+
+
+def _other_admissions(choice: Choice) -> list[Choice]:
+    """The same compiled kernel, letting the next one start at another moment."""
+    moments = {START.value, READY.value, END.value} - {choice.tiling["admits"]} if "admits" in choice.tiling else ()
+    return [replace(choice, tiling={**choice.tiling, "admits": moment}) for moment in moments]

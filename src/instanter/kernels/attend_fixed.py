@@ -5,6 +5,7 @@ from itertools import product
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from instanter.kernels.chain import START
 from instanter.kernels.flash_fixed import flash_fixed
 from instanter.kernels.implementation import Implementation, Tiling
 from instanter.kernels.merge import merged, split_buffers
@@ -18,7 +19,7 @@ _ROWS = 64
 
 
 def _tiling(keys: int, columns: int) -> Tiling:
-    return dict(keys=keys, columns=columns)
+    return dict(keys=keys, columns=columns, admits=START.value)
 
 
 def _programs(site: AttendSite, keys: int, columns: int) -> int:
@@ -51,7 +52,10 @@ class FixedAttend(Implementation[AttendSite]):
 
     def default(self, site: AttendSite, target: Target) -> Tiling:
         tilings = _fitting(site, target)
-        return next((each for each in tilings if _programs(site, **each) <= target.multiprocessors), tilings[-1])
+        one_wave = (
+            each for each in tilings if _programs(site, each["keys"], each["columns"]) <= target.multiprocessors
+        )
+        return next(one_wave, tilings[-1])
 
     def candidates(self, site: AttendSite, target: Target) -> list[Tiling]:
         return _fitting(site, target)[:6]
@@ -76,6 +80,7 @@ class FixedAttend(Implementation[AttendSite]):
             flash_fixed,
             (bands * size // tiling["columns"], splits, batch * key_heads),
             *(q, k, v, *context, parts, log_sums, tokens, slots, cdiv(rows, bands), context.keys.stride(1)),
+            tiling["admits"],
             Q_STRIDE=q.stride(1),
             KV_STRIDE=k.stride(1),
             KEY_HEADS=key_heads,

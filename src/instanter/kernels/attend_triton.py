@@ -6,6 +6,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from instanter.kernels.chain import START
 from instanter.kernels.flash import flash
 from instanter.kernels.implementation import Implementation, Tiling
 from instanter.kernels.merge import merged, split_buffers
@@ -17,7 +18,7 @@ from instanter.ops import Attend, Context, Stream
 
 def _tiling(rows: int, keys: int, tiles: int, stages: int, warps: int, tma: int = 0) -> Tiling:
     """Keys are split among programs, `tiles` tiles each, unless that is 0. `tma` applies where the site allows it."""
-    return dict(rows=rows, keys=keys, tiles=tiles, stages=stages, warps=warps, tma=tma)
+    return dict(rows=rows, keys=keys, tiles=tiles, stages=stages, warps=warps, tma=tma, admits=START.value)
 
 
 def _group(tokens: int, heads: int, key_heads: int) -> int:
@@ -30,8 +31,8 @@ def _programs(site: AttendSite, rows: int) -> int:
     return site.batch * site.heads // group * cdiv(site.tokens * group, rows)
 
 
-def _allows_tma(target: Target, size: int, slots: int) -> bool:
-    return target.chained and size in (64, 128, 256) and not slots
+def _allows_tma(target: Target, tokens: int, size: int, slots: int) -> bool:
+    return target.can_describe(2 * tokens * size) and size in (64, 128, 256) and not slots
 
 
 class TritonAttend(Implementation[AttendSite]):
@@ -53,7 +54,7 @@ class TritonAttend(Implementation[AttendSite]):
 
     def candidates(self, site: AttendSite, target: Target) -> list[Tiling]:
         tilings, few = [self.default(site, target)], site.tokens <= 64
-        tma = _allows_tma(target, site.size, site.slots)
+        tma = _allows_tma(target, site.tokens, site.size, site.slots)
         for rows, keys, tiles in product((16, 32, 64) if few else (64, 128), (32, 64, 128), (0, 1, 2, 3, 4, 6, 8)):
             splits = cdiv(site.tokens + site.slots, keys * tiles) if tiles else 1
             waves = _programs(site, rows) * splits / target.multiprocessors
@@ -86,7 +87,7 @@ class TritonAttend(Implementation[AttendSite]):
             earlier, slots, context_stride = (keys, values, context.lengths), keys.shape[1], keys.stride(1)
         tiles: list[TensorDescriptor | None] = [None, None]
         aligned = not (k.data_ptr() | v.data_ptr() | k.stride(1) * k.itemsize) % 16
-        if tiling["tma"] and aligned and _allows_tma(target, size, slots):
+        if tiling["tma"] and aligned and _allows_tma(target, tokens, size, slots):
             tiles = [TensorDescriptor.from_tensor(x.flatten(2), [1, tiling["keys"], size]) for x in (k, v)]
         group, span = _group(tokens, heads, key_heads), tiling["tiles"] * tiling["keys"] or tokens + slots
         splits, main = cdiv(tokens + slots, span), max(16, 1 << (size.bit_length() - 1))
@@ -96,6 +97,7 @@ class TritonAttend(Implementation[AttendSite]):
                 flash,
                 (cdiv(tokens * group, tiling["rows"]), splits, batch * heads // group),
                 *(q, k, v, lengths, *earlier, *tiles, gains, out, log_sums, tokens, slots, span, context_stride),
+                tiling["admits"],
                 Q_STRIDE=q.stride(1),
                 KV_STRIDE=k.stride(1),
                 HEADS=heads,

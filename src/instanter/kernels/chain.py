@@ -9,11 +9,22 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+START, READY, END = map(tl.constexpr, range(3))
+"""When a kernel admits the next. Sooner gives that one time to fetch its weights, but its programs go wherever there is
+room, and if they crowd onto the few multiprocessors that this kernel leaves idle, they run slowly."""
+
 
 @triton.jit
 def admit_next(CHAINED: tl.constexpr) -> None:
     if CHAINED:
         gdc_launch_dependents()
+
+
+@triton.jit
+def admit_at(moment: tl.constexpr, admits: tl.tensor, CHAINED: tl.constexpr) -> None:
+    """For kernels whose tiling says when. At the END, it takes no call."""
+    if admits == moment:
+        admit_next(CHAINED)
 
 
 @triton.jit

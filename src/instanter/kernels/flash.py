@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from instanter.kernels.chain import admit_next, await_inputs, prefetch
+from instanter.kernels.chain import READY, START, admit_at, await_inputs, prefetch
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def _store(
     tl.store(rows[:, None] + column, values, valid[:, None] & (column < SIZE))
 
 
-@triton.jit(do_not_specialize=["tokens", "slots", "span"])
+@triton.jit(do_not_specialize=["admits", "tokens", "slots", "span"])
 def flash(
     q: tl.tensor,
     k: tl.tensor,
@@ -43,6 +43,7 @@ def flash(
     slots: tl.tensor,
     span: tl.tensor,
     context_stride: tl.tensor,
+    admits: tl.tensor,
     Q_STRIDE: tl.constexpr,
     KV_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -63,7 +64,7 @@ def flash(
     and TAIL columns, both powers of two: 72 costs 64 + 16, not 128. With `log_sums`, `out` has one result for each
     split. With `key_tiles` and `value_tiles`, the tensor memory accelerator brings the keys and values.
     """
-    admit_next(CHAINED)
+    admit_at(START, admits, CHAINED)
     split, sample = tl.program_id(1), (tl.program_id(2) // (HEADS // GROUP)).to(tl.int64)
     first_head, row = tl.program_id(2) % (HEADS // GROUP) * GROUP, tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     token, query_head, head = row // GROUP, first_head + row % GROUP, first_head // (HEADS // KEY_HEADS)
@@ -79,6 +80,7 @@ def flash(
         gains += first_head * SIZE if GROUP == 1 else query_head[:, None] * SIZE
         prefetch(gains + tl.arange(0, (MAIN + 31) // 32)[None, :] * 32, CHAINED)
     await_inputs(CHAINED)
+    admit_at(READY, admits, CHAINED)
 
     own_end = tokens if lengths is None else tl.load(lengths + sample).to(tl.int32)
     end = own_end if context_k is None else tokens + tl.load(context_lengths + sample)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from instanter.kernels.chain import admit_next, await_inputs
+from instanter.kernels.chain import READY, START, admit_at, await_inputs
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def _attend(queries: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.
     return tl.dot(weights.to(values.dtype), values) * (1 / total)[:, None], peak + tl.log2(total)
 
 
-@triton.jit(do_not_specialize=["tokens", "slots", "height"])
+@triton.jit(do_not_specialize=["admits", "tokens", "slots", "height"])
 def flash_fixed(
     q: tl.tensor,
     k: tl.tensor,
@@ -39,6 +39,7 @@ def flash_fixed(
     slots: tl.tensor,
     height: tl.tensor,
     context_stride: tl.tensor,
+    admits: tl.tensor,
     Q_STRIDE: tl.constexpr,
     KV_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -55,7 +56,7 @@ def flash_fixed(
 
     Split 0 has the call's own keys, at most OWN, and each other split has KEYS of the context's. `merge` follows.
     """
-    admit_next(CHAINED)
+    admit_at(START, admits, CHAINED)
     split, sample, head = tl.program_id(1), (tl.program_id(2) // KEY_HEADS).to(tl.int64), tl.program_id(2) % KEY_HEADS
     row = tl.program_id(0) // (SIZE // COLUMNS) * height + tl.arange(0, ROWS)
     column = tl.program_id(0) % (SIZE // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
@@ -67,6 +68,7 @@ def flash_fixed(
         own = tl.arange(0, OWN)
         visible = (own < tokens)[None, :] & ((token >= LEADING)[:, None] | (own < LEADING)[None, :])
         await_inputs(CHAINED)
+        admit_at(READY, admits, CHAINED)
         own_k, own_v = _keys_and_values(
             k, v, (sample * tokens + own) * KV_STRIDE + head * SIZE, own < tokens, column, SIZE
         )
@@ -76,6 +78,7 @@ def flash_fixed(
         filled, at = slot < tl.load(context_lengths + sample), (sample * slots + slot) * context_stride + head * SIZE
         keys, values = _keys_and_values(context_k, context_v, at, filled, column, SIZE)
         await_inputs(CHAINED)
+        admit_at(READY, admits, CHAINED)
         result, log_sum = _attend(tl.load(q_at, has_row[:, None], 0), keys, values, filled[None, :])
 
     index = ((sample * tokens + token) * (KEY_HEADS * GROUP) + query_head) * tl.num_programs(1) + split

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from instanter.kernels.chain import admit_next, await_inputs, prefetch_rows
+from instanter.kernels.chain import READY, START, admit_at, await_inputs, prefetch_rows
 from instanter.kernels.epilogues import finish, load_angles, load_vectors, weight_rows
 
 
@@ -33,7 +33,7 @@ def _multiply(part: tl.tensor, slab: tl.tensor, y: tl.tensor, SWAPPED: tl.conste
         return tl.dot(part.to(slab.dtype), tl.trans(slab), y)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["admits", "rows"])
 def matmul(
     x: tl.tensor,
     weight: tl.tensor,
@@ -44,6 +44,7 @@ def matmul(
     sin: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    admits: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
@@ -69,7 +70,7 @@ def matmul(
     are brought to L2 and the loop is pipelined. SWAPPED puts the weights on the left: Hopper's own matrix
     instruction, its only one for FP8, wants 64 rows there and takes as few as 8 on the right.
     """
-    admit_next(CHAINED)
+    admit_at(START, admits, CHAINED)
     m, tile, split = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.program_id(2)
     start = split * (CHUNKS * DEPTH)
     RAGGED: tl.constexpr = INPUTS % (CHUNKS * DEPTH) != 0
@@ -85,6 +86,7 @@ def matmul(
         prefetch_rows(tl.where(has_n, w_rows, weight), start, last, PREFETCH, CHAINED)
     vectors = load_vectors(row_scales, bias, gains, tile, split, COLUMNS, OUTPUTS, GATED, HEAD)
     await_inputs(CHAINED)
+    admit_at(READY, admits, CHAINED)
 
     angles = load_angles(cos, sin, m, has_m, tile, COLUMNS, ROTATED, HEAD)
     y = tl.zeros([COLUMNS if SWAPPED else ROWS, ROWS if SWAPPED else COLUMNS], tl.float32)

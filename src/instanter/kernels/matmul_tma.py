@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from instanter.kernels.chain import admit_next, await_inputs, prefetch, prefetch_rows
+from instanter.kernels.chain import READY, START, admit_at, await_inputs, prefetch, prefetch_rows
 from instanter.kernels.epilogues import finish, load_angles, load_vectors, weight_rows
 
 
@@ -11,12 +11,12 @@ from instanter.kernels.epilogues import finish, load_angles, load_vectors, weigh
 def _slab(
     slabs: tl.tensor, tile: tl.tensor, k: tl.tensor, COLUMNS: tl.constexpr, GATED: tl.constexpr, HEAD: tl.constexpr
 ) -> tl.tensor:
-    """A tile's weight rows in the order of its lanes. Paired rows are described as [groups, pairs, 2, inputs]."""
+    """A tile's weight rows. Paired ones are described as [halves, pairs, inputs], and come half by half."""
     pair = tile * (COLUMNS // 2)
     if GATED:
-        slab = slabs.load([0, pair, 0, k])
+        slab = slabs.load([0, pair, k])
     elif HEAD > 0:
-        slab = slabs.load([pair // (HEAD // 2), pair % (HEAD // 2), 0, k])
+        slab = slabs.load([pair // (HEAD // 2) * 2, pair % (HEAD // 2), k])
     else:
         slab = slabs.load([tile * COLUMNS, k])
     return tl.reshape(slab, [COLUMNS, slab.numel // COLUMNS])
@@ -28,7 +28,7 @@ def _prefetch_share(vector: tl.tensor, COUNT: tl.constexpr, CHAINED: tl.constexp
         prefetch(vector + (tl.program_id(0) * 16 + tl.arange(0, 16)) * 32 % COUNT, CHAINED)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["admits", "rows"])
 def matmul_tma(
     parts: tl.tensor,
     slabs: tl.tensor,
@@ -40,6 +40,7 @@ def matmul_tma(
     sin: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    admits: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
@@ -60,7 +61,7 @@ def matmul_tma(
 
     A PERSISTENT program takes many tiles, and loads the next one's first inputs during each epilogue.
     """
-    admit_next(CHAINED)
+    admit_at(START, admits, CHAINED)
     WEIGHT_ROWS: tl.constexpr = OUTPUTS * (2 if GATED else 1)
     TILES: tl.constexpr = (WEIGHT_ROWS + COLUMNS - 1) // COLUMNS
     SPAN: tl.constexpr = CHUNKS * DEPTH
@@ -75,6 +76,7 @@ def matmul_tma(
     _prefetch_share(bias, WEIGHT_ROWS, CHAINED)
     _prefetch_share(gains, OUTPUTS, CHAINED)
     await_inputs(CHAINED)
+    admit_at(READY, admits, CHAINED)
 
     jobs = bands * TILES * ((INPUTS + SPAN - 1) // SPAN)
     for turn in tl.range(tl.cdiv(jobs - first, tl.num_programs(0)) if PERSISTENT else 1, flatten=PERSISTENT):
@@ -84,6 +86,8 @@ def matmul_tma(
         for chunk in range(CHUNKS):
             k = split * SPAN + chunk * DEPTH
             y = tl.dot(parts.load([top, k]), tl.trans(_slab(slabs, tile, k, COLUMNS, GATED, HEAD)), y)
+        if GATED or HEAD > 0:  # Into the order of the lanes, which only renames registers.
+            y = tl.reshape(tl.permute(tl.reshape(y, [ROWS, 2, COLUMNS // 2]), (0, 2, 1)), [ROWS, COLUMNS])
         m = top + tl.arange(0, ROWS)
         vectors = load_vectors(row_scales, bias, gains, tile, split, COLUMNS, OUTPUTS, GATED, HEAD)
         angles = load_angles(cos, sin, m, m < rows, tile, COLUMNS, ROTATED, HEAD)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from instanter.kernels.chain import END
 from instanter.kernels.implementation import Implementation, Tiling
 from instanter.kernels.operands import Form, PendingResult, aligned_matrix
 from instanter.kernels.sites import ProjectSite
@@ -23,6 +24,16 @@ Grid = tuple[int, int, int]
 
 def programs(site: ProjectSite, rows: int, columns: int, splits: int) -> int:
     return cdiv(site.rows, rows) * cdiv(site.weight_rows, columns) * splits
+
+
+def least_fill(site: ProjectSite) -> float:
+    """The share of the multiprocessors below which a tiling of many rows is not worth timing."""
+    return 0.7 if site.residual and site.inputs >= 4096 else 0.45
+
+
+def admitting(site: ProjectSite, tiling: Tiling) -> Tiling:
+    """A sum is followed by a small kernel, which may start at once. Other tall products are followed by large ones."""
+    return tiling if site.residual or site.rows <= 128 else {**tiling, "admits": END.value}
 
 
 class FusedProject(Implementation[ProjectSite]):
@@ -67,7 +78,7 @@ class FusedProject(Implementation[ProjectSite]):
                 op,
                 grid,
                 operand,
-                *(weight, row_scales, op.bias, gains, *tables, out, rows),
+                *(weight, row_scales, op.bias, gains, *tables, out, rows, tiling["admits"]),
                 INPUTS=op.inputs,
                 OUTPUTS=op.outputs,
                 WEIGHT_STRIDE=weight.stride(0),

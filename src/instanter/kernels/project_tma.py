@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from instanter.kernels.chain import START
 from instanter.kernels.implementation import Tiling
 from instanter.kernels.matmul_tma import matmul_tma
-from instanter.kernels.project_fused import FusedProject, Grid, programs
+from instanter.kernels.project_fused import FusedProject, Grid, admitting, least_fill, programs
 from instanter.kernels.sites import ProjectSite
 from instanter.kernels.target import Target
 from instanter.ops import Project
@@ -17,19 +18,16 @@ from instanter.ops import Project
 
 def _tiling(rows: int, columns: int, depth: int, splits: int, stages: int, warps: int, persistent: int = 0) -> Tiling:
     sizes = dict(rows=rows, columns=columns, depth=depth, splits=splits)
-    return dict(**sizes, stages=stages, warps=warps, persistent=persistent)
+    return dict(**sizes, stages=stages, warps=warps, persistent=persistent, admits=START.value)
 
 
 def _slabs(op: Project, columns: int, depth: int) -> TensorDescriptor:
     """The weight, with the rows that an epilogue pairs brought together."""
     if not op.gated and op.rotated is None:
         return TensorDescriptor.from_tensor(op.weight, [columns, depth])
-    pairs, stride = op.outputs if op.rotated is None else op.rotated.size // 2, op.weight.stride(0)
-    shape, strides = (
-        [len(op.weight) // (2 * pairs), pairs, 2, op.inputs],
-        [2 * pairs * stride, stride, pairs * stride, 1],
-    )
-    return TensorDescriptor(op.weight, shape, strides, [1, columns // 2, 2, depth])
+    pairs = op.outputs if op.rotated is None else op.rotated.size // 2
+    halves = op.weight.unflatten(0, (-1, pairs))
+    return TensorDescriptor.from_tensor(halves, [2, columns // 2, depth])
 
 
 class TmaProject(FusedProject):
@@ -37,8 +35,8 @@ class TmaProject(FusedProject):
     fields = tuple(_tiling(0, 0, 0, 0, 0, 0))
 
     def declines(self, site: ProjectSite, target: Target) -> str | None:
-        if not target.chained:
-            return "this GPU has no tensor memory accelerator"
+        if not target.can_describe(min(site.rows, site.weight_rows) * site.inputs * site.value_bytes):
+            return "this GPU has no tensor memory accelerator, or not for so small a tensor"
         if site.rows <= 128:
             return "128 rows or fewer"
         if site.inputs * site.value_bytes % 16 or (site.rotated and site.rotated.size % 256):
@@ -46,7 +44,7 @@ class TmaProject(FusedProject):
         return super().declines(site, target)
 
     def default(self, site: ProjectSite, target: Target) -> Tiling:
-        return _tiling(128, 128, 128 // site.value_bytes, 1, 3, 4)
+        return admitting(site, _tiling(128, 128, 128 // site.value_bytes, 1, 3, 4))
 
     def candidates(self, site: ProjectSite, target: Target) -> list[Tiling]:
         depth, tilings = 128 // site.value_bytes, []
@@ -61,11 +59,13 @@ class TmaProject(FusedProject):
         for (rows, columns, stages, warps), splits in product(shapes, (1, 2, 3, 4, 5, 6) if site.residual else (1,)):
             waves = programs(site, rows, columns, splits) / target.multiprocessors
             resident = 2 if stages * (rows + columns) <= 768 else 1
-            if (0.45 if splits == 1 else 0.7) * resident <= waves <= resident and site.inputs >= 4 * splits * depth:
+            if (
+                least_fill(site) if splits == 1 else 0.7
+            ) * resident <= waves <= resident and site.inputs >= 4 * splits * depth:
                 tilings.append(_tiling(rows, columns, depth, splits, stages, warps))
             elif splits == 1 and waves > resident and rows == 128:
                 tilings.append(_tiling(rows, columns, depth, 1, stages, warps, persistent=int(resident == 1)))
-        return tilings
+        return [admitting(site, tiling) for tiling in tilings]
 
     def launch(
         self, target: Target, tiling: Tiling, op: Project, grid: Grid, operand: Tensor, *args: Any, **constants: Any

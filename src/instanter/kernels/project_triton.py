@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from instanter.kernels.chain import START
 from instanter.kernels.implementation import Tiling
 from instanter.kernels.matmul import matmul
-from instanter.kernels.project_fused import FusedProject, Grid, programs
+from instanter.kernels.project_fused import FusedProject, Grid, admitting, least_fill, programs
 from instanter.kernels.sites import ProjectSite, size_class
 from instanter.kernels.target import Target
 from instanter.ops import Project
@@ -17,7 +18,8 @@ from instanter.ops import Project
 
 def _tiling(rows: int, columns: int, depth: int, splits: int, stages: int, warps: int, swapped: int = 0) -> Tiling:
     """With no `stages`, a program holds all of its weights before its input is ready."""
-    return dict(rows=rows, columns=columns, depth=depth, splits=splits, stages=stages, warps=warps, swapped=swapped)
+    sizes = dict(rows=rows, columns=columns, depth=depth, splits=splits)
+    return dict(**sizes, stages=stages, warps=warps, swapped=swapped, admits=START.value)
 
 
 def _for_many_rows(site: ProjectSite, target: Target) -> Iterator[Tiling]:
@@ -25,8 +27,9 @@ def _for_many_rows(site: ProjectSite, target: Target) -> Iterator[Tiling]:
     shapes = [(64, 64, 6, 4), (64, 128, 4, 4), (128, 64, 6, 4), (128, 128, 3, 4), (128, 128, 5, 8), (128, 256, 4, 8)]
     for (rows, columns, stages, warps), splits in product(shapes, (1, 2, 3, 4) if site.residual else (1,)):
         count, resident = programs(site, rows, columns, splits), 2 if stages * (rows + columns) <= 768 else 1
-        if 0.45 <= count / target.multiprocessors <= resident or (splits == 1 and rows * columns > 8192):
-            yield _tiling(rows, columns, 128 // site.value_bytes, splits, stages, warps)
+        waves = count / target.multiprocessors
+        if least_fill(site) <= waves <= resident or (splits == 1 and waves > resident and rows * columns > 8192):
+            yield admitting(site, _tiling(rows, columns, 128 // site.value_bytes, splits, stages, warps))
 
 
 def _for_few_rows(site: ProjectSite, target: Target) -> Iterator[Tiling]:
@@ -60,7 +63,7 @@ class TritonProject(FusedProject):
     def default(self, site: ProjectSite, target: Target) -> Tiling:
         size, rows = site.value_bytes, min(64, size_class(site.rows))
         if site.rows > 128 and programs(site, 128, 128, 1) >= 64:
-            return _tiling(128, 128, 128 // size, 1, 3, 4)
+            return admitting(site, _tiling(128, 128, 128 // size, 1, 3, 4))
         columns = 64 if site.residual or site.weight_rows >= 8192 else 32
         splits = 1
         if site.residual:  # Only a sum can be split along the inputs. Aim at 128 programs.
@@ -70,7 +73,7 @@ class TritonProject(FusedProject):
             # Weights reach registers through shared memory. In pieces, they leave room for the next kernel to start.
             depth, warps = (span // 4, 8) if span * columns > 32768 else (span, 4)
             return _tiling(rows, columns, depth, splits, 0, warps)
-        return _tiling(rows, columns, min(256 // size, span), splits, 3, 4)
+        return admitting(site, _tiling(rows, columns, min(256 // size, span), splits, 3, 4))
 
     def candidates(self, site: ProjectSite, target: Target) -> list[Tiling]:
         if site.weight_values < 1 << 19:

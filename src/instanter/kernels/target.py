@@ -32,6 +32,13 @@ class Target:
         target.multiprocessors, target.capability = device.multi_processor_count, (device.major, device.minor)
         return target
 
+    def can_describe(self, size: int) -> bool:
+        """Whether the tensor memory accelerator can read a tensor of so many bytes.
+
+        After Hopper, some drivers describe one under 128 KB wrongly, which faults (Triton's pull request 9235).
+        """
+        return self.chained and (self.arch == "sm90" or size >= 128 << 10)
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         """Every Triton launch passes through here, so a subclass can compile ahead of time instead."""
         kernel[grid](*args, CHAINED=self.chained, launch_pdl=self.chained, **constants)
