@@ -49,8 +49,7 @@ def test_no_request_is_lost_and_each_is_answered_by_the_weights_that_it_names(ha
                 with answered:
                     replies.append((robot.fingerprint, actions))
                     answered.notify()
-            # Before leaving, since the last reply is counted only if its robot is still there.
-            until(lambda: metric(url, "requests_total", outcome="ok") == len(replies))
+        until(lambda: metric(url, "requests_total", outcome="ok") == len(replies))
 
     def await_replies():
         with answered:

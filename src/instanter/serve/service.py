@@ -119,7 +119,7 @@ class Service:
             self.ready_policy()  # Again, so that a stop on another thread either waits for this request or refuses it.
             call, request = await asyncio.to_thread(_read, data, read, policy) if heavy else _read(data, read, policy)
             deadline = received + (UNHURRIED_S if call.deadline_s is None else call.deadline_s)
-            respond = partial(_respond, send, call, policy.fingerprint, received)
+            respond = partial(self._respond, send, call, policy.fingerprint, received)
             job = Job(policy, request, robot, received, deadline, respond, self._loop.create_future())
             self.scheduler.submit(job)
             outcome = await _unless(gone, job.done)
@@ -127,10 +127,8 @@ class Service:
             self._in_use.remove(policy)
             if not self._in_use:
                 self._idle.set()
-        if outcome is not None:
-            if isinstance(outcome.result, InstanterError):
-                raise Refusal("server error", str(outcome.result))
-            self._count(outcome.started - received, outcome.ended - received, call.deadline_s)
+        if outcome is not None and isinstance(outcome.result, InstanterError):
+            raise Refusal("server error", str(outcome.result))
 
     def refuse(self, error: Exception) -> Refusal:
         refusal = refusal_for(error)
@@ -141,6 +139,21 @@ class Service:
         """Refuse new requests, and wait for the others. Call it from another thread."""
         self.stopping = True
         self._idle.wait(self.settings.drain_s)
+
+    def _respond(self, send: Sender, call: Call, fingerprint: str, received: float, outcome: Outcome) -> None:
+        """Counted here, since a robot may leave as soon as it has its reply."""
+        if isinstance(outcome.result, InstanterError):
+            return
+        queued, total = outcome.started - received, perf_counter() - received
+        reply = {
+            "actions": outcome.result,
+            "id": call.id,
+            "fingerprint": fingerprint,
+            "policy_timing": {"infer_ms": (outcome.ended - outcome.started) * 1e3},
+            "server_timing": {"infer_ms": total * 1e3, "queue_ms": queued * 1e3, "batch": outcome.batch},
+        }
+        send(reply)
+        self._count(queued, outcome.ended - received, call.deadline_s)
 
     def _count(self, queued: float, total: float, deadline: float | None) -> None:
         self.metrics.requests["ok"].inc()
@@ -160,19 +173,6 @@ class Service:
         if outcomes[0].batch:
             self._loop.call_soon(self.metrics.batch_size.observe, outcomes[0].batch)
             self._loop.call_soon(self.metrics.batch_seconds.observe, outcomes[0].ended - outcomes[0].started)
-
-
-def _respond(send: Sender, call: Call, fingerprint: str, received: float, outcome: Outcome) -> None:
-    if not isinstance(outcome.result, InstanterError):
-        queued, total = outcome.started - received, perf_counter() - received
-        reply = {
-            "actions": outcome.result,
-            "id": call.id,
-            "fingerprint": fingerprint,
-            "policy_timing": {"infer_ms": (outcome.ended - outcome.started) * 1e3},
-            "server_timing": {"infer_ms": total * 1e3, "queue_ms": queued * 1e3, "batch": outcome.batch},
-        }
-        send(reply)
 
 
 def _read(data: bytes, read: Reader, policy: Policy) -> tuple[Call, Request]:
