@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 
-.PHONY: demo test lint format
+.PHONY: demo test models lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/instanter demo
@@ -12,6 +12,10 @@ demo: $(VENV)/.installed
 # Tests on a GPU run one at a time, since they measure its time and memory.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(if $(GPU),,--numprocesses auto --maxprocesses 4) $(ARGS)
+
+# Trained weights for the FP8 tests, 600 MB. Without them those tests are skipped.
+models: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.trained
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
