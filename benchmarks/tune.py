@@ -22,11 +22,11 @@ from instanter.runtime.binding import Binding
 from instanter.runtime.loading import load_policy
 from instanter.runtime.sampling import FlowSampler
 
-LENGTHS = {1: (48, 128, 144, 200), 2: (48, 112, 144, 200), 3: (48, 128, 144)}
+LENGTHS_AND_CHUNKS = [(48, 50), (16, 10), (64, 10), (96, 10), (128, 50), (144, 10), (200, 50)]
 SHAPES = [
     *((2, 48, 10, 1), (3, 200, 50, 1)),
-    *((views, tokens, chunk, 1) for views in LENGTHS for tokens in LENGTHS[views] for chunk in (10, 50)),
-    *((3, 200, 10, 1), (2, 48, 30, 1), (2, 64, 10, 4), (2, 64, 10, 8)),
+    *((views, tokens, chunk, 1) for views in (1, 2, 3) for tokens, chunk in LENGTHS_AND_CHUNKS),
+    *((2, 48, 30, 1), (2, 64, 10, 4), (2, 64, 10, 8)),
 ]
 
 

@@ -3,7 +3,7 @@ import torch
 
 from instanter import HardwareError
 from instanter.bench import report, tuning
-from instanter.bench.candidates import check
+from instanter.bench.candidates import correct
 from instanter.bench.generated import FULL, REDUCED, GeneratedPi
 from instanter.bench.stages import planned_stages, stages
 from instanter.hardware import detect_arch
@@ -40,7 +40,7 @@ def test_the_winner_is_fastest_over_the_lengths_that_share_its_entry(monkeypatch
         return lambda repeats: ms
 
     monkeypatch.setattr(tuning, "graph_clock", graph_clock)
-    monkeypatch.setattr(tuning, "check", lambda *arguments: None)
+    monkeypatch.setattr(tuning, "correct", lambda target, site, choices, precision: choices)
     choices = [Choice(TritonProject(), TILING | {"columns": columns}) for columns in times]
     tuning.tune(binding, shapes, {site.key: (site, choices)})
     assert binding.table == {site.key: ("triton matmul", TILING | {"admits": 1})}
@@ -59,13 +59,15 @@ def test_a_table_can_hold_any_candidate(arch, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_wrong_kernel_stops_the_tuner():
+def test_a_wrong_kernel_is_left_out():
     class Wrong(TritonProject):
         def run(self, *arguments, **keywords):
             return 1.03 * super().run(*arguments, **keywords)
 
+    site, wrong, right = ProjectSite(16, 64, 64), Choice(Wrong(), TILING), Choice(TritonProject(), TILING)
+    assert correct(target(), site, [wrong, right], "bf16") == [right]
     with pytest.raises(HardwareError, match="gives wrong results"):
-        check(target(), ProjectSite(16, 64, 64), [Choice(Wrong(), TILING)], "bf16")
+        correct(target(), site, [wrong], "bf16")
 
 
 @pytest.mark.gpu

@@ -47,6 +47,12 @@ def test_flash(name, tiling):
     assert_matches_whatever_the_padding_holds(SITES[name], TritonAttend(), TILINGS[tiling])
 
 
+@pytest.mark.gpu
+def test_one_tile_with_a_tail_which_ptxas_can_assemble_wrongly():
+    tiling = TILE | {"rows": 64, "keys": 128, "tiles": 1, "stages": 1}
+    assert_matches_whatever_the_padding_holds(AttendSite(1, 256, 16, 16, 72), TritonAttend(), tiling)
+
+
 @pytest.mark.parametrize("tiles", [0, 2])
 @pytest.mark.parametrize(
     "site", [AttendSite(3, 131, 4, 2, 64, padded=True), AttendSite(2, 96, 2, 1, 128, leading=3)], ids=str

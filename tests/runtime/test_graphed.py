@@ -10,8 +10,10 @@ import instanter
 from instanter.bench.generated import REDUCED, GeneratedPi
 from instanter.bench.inputs import random_calls
 from instanter.hardware import detect_arch
+from instanter.kernels.attend_triton import TritonAttend
 from instanter.kernels.selftest import selftest
 from instanter.kernels.target import Target
+from instanter.ops import settle
 from instanter.runtime.loading import load_policy
 from instanter.runtime.opening import open_pipeline
 from tests.golden import CASES, calls, load_options
@@ -95,6 +97,14 @@ def test_threads_get_their_own_results_while_another_model_loads(pipeline, polic
     for seen, result in zip(results, expected, strict=True):
         assert seen and all(np.array_equal(each, result) for each in seen)
     np.testing.assert_array_equal(other.predict(**varied[0], seed=1), expected[0])
+
+
+def test_loading_refuses_a_kernel_that_is_wrong_and_leaves_the_random_numbers_alone(pipeline, monkeypatch):
+    run, state = TritonAttend.run, (torch.get_rng_state(), torch.cuda.get_rng_state())
+    monkeypatch.setattr(TritonAttend, "run", lambda *arguments, **keywords: 1.1 * settle(run(*arguments, **keywords)))
+    with pytest.raises(instanter.HardwareError, match=r"attend .* gives wrong results.*off by 10%"):
+        load_policy(pipeline, detect_arch(), "bf16")
+    assert all(map(torch.equal, state, (torch.get_rng_state(), torch.cuda.get_rng_state())))
 
 
 def test_the_self_test_passes():

@@ -6,15 +6,12 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 
-import torch
-
 from instanter.errors import HardwareError
 from instanter.kernels.ahead_of_time import shared_memory_needed
-from instanter.kernels.operands import as_read
 from instanter.kernels.selection import IMPLEMENTATIONS, Choice
+from instanter.kernels.selftest import check
 from instanter.kernels.sites import Site
 from instanter.kernels.target import Target
-from instanter.ops import settle
 
 logger = logging.getLogger(__name__)
 
@@ -45,13 +42,22 @@ def compile_candidates(sites: Iterable[Site], target: Target, precision: str) ->
     return {key: entry for key, entry in fitting.items() if len(entry[1]) > 1}
 
 
-def check(target: Target, site: Site, choices: list[Choice], precision: str) -> None:
-    """A fast wrong kernel must not win. Rounding a result to FP8 costs under 3%."""
-    op, args, keywords = site.example("cuda", torch.bfloat16)
-    plain = settle(op(*args, **keywords)).float()
-    for choice in choices:
-        assert choice.implementation is not None
-        result = choice.implementation.run(target, choice.tiling, op, *args, **keywords)
-        found, rounded = as_read(result, plain.device, precision)
-        if not (found - plain).norm() < (0.04 if rounded else 0.01) * plain.norm():
-            raise HardwareError(f"{site.key}: {choice.implementation.name} with {choice.tiling} gives wrong results")
+def correct(target: Target, site: Site, choices: list[Choice], precision: str) -> list[Choice]:
+    """A fast wrong kernel must not win. If none is right, that is the error."""
+    try:
+        check(target, site, choices, precision)
+        return choices
+    except HardwareError:
+        kept = [choice for choice in choices if _passes(target, site, choice, precision)]
+        if not kept:
+            raise
+        return kept
+
+
+def _passes(target: Target, site: Site, choice: Choice, precision: str) -> bool:
+    try:
+        check(target, site, [choice], precision)
+    except HardwareError:
+        logger.warning("%s: %s gives wrong results, and is left out", site.key, dict(choice.tiling))
+        return False
+    return True

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from instanter.bench.candidates import Candidates, check
+from instanter.bench.candidates import Candidates, correct
 from instanter.bench.stages import Stages
 from instanter.bench.timing import graph_clock
 from instanter.kernels.chain import END, READY, START
@@ -39,13 +39,15 @@ def tune(binding: Binding, shapes: Sequence[Stages], candidates: Candidates) -> 
             alike.setdefault((name, *(site.key for site in sites_of(binding, work))), []).append(work)
     waiting = dict(candidates)
     for (name, *keys), works in alike.items():
-        contests = {key: waiting.pop(key) for key in keys if key in waiting}
-        for site, choices in contests.values():
-            check(binding.target, site, choices, binding.precision)
+        contests = {
+            key: correct(binding.target, *waiting.pop(key), binding.precision) for key in keys if key in waiting
+        }
         # A step's kernels are short, so each one's best tiling turns on its neighbours'. It takes a second pass.
         for _ in range(2 if name == "denoise" and len(contests) > 1 else 1):
-            for key, (_, choices) in contests.items():
-                _contest(binding, key, choices, [works[0], *works[1:][-1:]], 10 if name == "denoise" else 2)
+            for key, choices in contests.items():
+                _contest(
+                    binding, key, choices, works if name == "prefix" else works[:1], 10 if name == "denoise" else 2
+                )
                 torch.cuda.empty_cache()  # Each graph leaves a memory pool behind.
 
 

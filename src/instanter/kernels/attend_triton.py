@@ -109,7 +109,8 @@ class TritonAttend(Implementation[AttendSite]):
                 LEADING=op.leading,
                 ROWS=tiling["rows"],
                 KEYS=tiling["keys"],
-                ONE_TILE=tiling["tiles"] == 1,
+                # With a tail and no loop, ptxas 12.8 can leave a matrix instruction's descriptor unset.
+                ONE_TILE=tiling["tiles"] == 1 and size <= main,
                 num_warps=tiling["warps"],
                 num_stages=tiling["stages"],
             )

@@ -1,6 +1,8 @@
 """A site is one call of an op, reduced to what decides its kernel: options and shapes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from math import log, prod
 from typing import Any, ClassVar, Literal
 
@@ -23,6 +25,12 @@ _MANY_ROWS = (*range(256, 1025, 128), 2048, 4096, 8192)
 def size_class(count: int) -> int:
     """Counts in one class share a tuning entry: powers of two from 16, and multiples of 128 up to 1024."""
     return -(-count // 128) * 128 if 128 < count <= 1024 else max(16, 1 << (count - 1).bit_length())
+
+
+def _normal(device: str) -> Callable[..., Tensor]:
+    """`torch.randn` with a generator of its own, which leaves the program's random numbers alone."""
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
+    return partial(torch.randn, generator=generator, device=device)
 
 
 def _differentiated(*inputs: Stream | None) -> bool:
@@ -108,30 +116,34 @@ class ProjectSite:
         heights = sorted(_MANY_ROWS if self.rows > 128 else (), key=lambda rows: abs(log(rows / self.rows)))
         return [replace(self, rows=rows).key for rows in heights]
 
+    @property
+    def without_lengths(self) -> "ProjectSite":
+        return replace(self, rows=0)
+
     def __str__(self) -> str:
         return f"{self.rows} x {self.inputs} -> {self.outputs}"
 
     def example(self, device: str, dtype: torch.dtype) -> Example:
+        randn = _normal(device)
         with torch.device(device), torch.no_grad():
             norm = None if self.norm is None else Norm(self.norm, self.inputs)
             options: dict[str, Any] = {name: getattr(self, name) for name in ("bias", "activation", "gated", "rotated")}
-            op = Project(self.inputs, self.outputs, norm=norm, **options).requires_grad_(False)
+            op = Project(self.inputs, self.outputs, norm=norm, **options).requires_grad_(False).to(dtype)
             for parameter in op.parameters():
-                parameter.normal_(std=self.inputs**-0.5 if parameter.ndim == 2 else 0.5)
+                randn(parameter.shape, out=parameter).mul_(self.inputs**-0.5 if parameter.ndim == 2 else 0.5)
             keywords: dict[str, Any] = {}
             if self.modulated:
-                keywords["modulation"] = Modulation(*(torch.randn(1, 1, 2 * self.inputs) / 2).chunk(2, -1))
+                keywords["modulation"] = Modulation(*(randn(1, 1, 2 * self.inputs) / 2).chunk(2, -1))
             if self.rotated:
                 keywords["rotation"] = rotation_at(torch.arange(self.rows)[None] + 3, self.rotated.size, 10_000)
             if self.residual:
-                keywords["residual"] = torch.randn(1, self.rows, self.outputs, dtype=dtype)
+                keywords["residual"] = randn(1, self.rows, self.outputs, dtype=dtype)
             if self.gate:
-                keywords["gate"] = torch.randn(1, 1, self.outputs)
-            op = op.to(dtype)
+                keywords["gate"] = randn(1, 1, self.outputs)
             if self.fp8:
-                op = Fp8Project(op, 4 * 10 ** torch.rand(self.inputs, device="cpu"))
+                op = Fp8Project(op, 4 + 12 * _normal("cpu")(self.inputs).abs())
             align_weight(op)
-            return op, (torch.randn(1, self.rows, self.inputs, dtype=dtype) + 0.25,), keywords
+            return op, (randn(1, self.rows, self.inputs, dtype=dtype) + 0.25,), keywords
 
 
 @dataclass(frozen=True)
@@ -188,13 +200,19 @@ class AttendSite:
         """None: how attention is best split turns on every one of its sizes."""
         return []
 
+    @property
+    def without_lengths(self) -> "AttendSite":
+        return replace(self, tokens=0, slots=0)
+
     def __str__(self) -> str:
         return f"{self.batch} x {self.tokens} over {self.tokens + self.slots}, {self.heads} heads of {self.size}"
 
     def example(self, device: str, dtype: torch.dtype) -> Example:
+        randn = _normal(device)
+
         def heads(tokens: int) -> tuple[Tensor, ...]:
             split = [self.heads, self.key_heads, self.key_heads]
-            return torch.randn(self.batch, tokens, sum(split), self.size, dtype=dtype).split(split, 2)
+            return randn(self.batch, tokens, sum(split), self.size, dtype=dtype).split(split, 2)
 
         def lengths(most: int) -> Tensor:
             return (most - 3 - torch.arange(self.batch, dtype=torch.int32) * (most // 2)).clamp(min=1)

@@ -7,6 +7,7 @@ from torch import nn
 
 from instanter.kernels.operands import align_weight
 from instanter.kernels.selection import Choice, Table, choose
+from instanter.kernels.selftest import check
 from instanter.kernels.sites import SITE_TYPES, Site
 from instanter.kernels.target import Target
 from instanter.kernels.tuning_tables import table_for
@@ -41,6 +42,13 @@ class Binding:
         if choice.implementation is None or self.dry:
             return op(*args, **keywords)
         return choice.implementation.run(self.target, choice.tiling, op, *args, **keywords)
+
+    def check(self) -> None:
+        """Test each kernel that was chosen against its op. Sites that differ only in length share their kernels."""
+        distinct = {(site.key, site.without_lengths): site for site in self.choices}
+        for site in distinct.values():
+            if self.choices[site].implementation is not None:
+                check(self.target, site, [self.choices[site]], self.precision)
 
     def plan(self) -> list[dict[str, Any]]:
         """What ran where, in order, with the layers of a stack counted together."""

@@ -80,6 +80,8 @@ class GraphedEngine:
         # Vision's graphs are keyed by the batch size alone. They share the others' larger scratch memory.
         keys: list[int | Bucket] = [*self._buckets[::-1], *range(batch, 0, -1)]
         self._graphs = Graphs(self._work, track(keys), self._stream)
+        with torch.cuda.stream(self._stream):
+            self.binding.check()
 
     def infer(self, frames: Sequence[Frames], complete: Callable[[], Sequence[Request]]) -> np.ndarray:
         count, host = len(frames), self._inputs.host
