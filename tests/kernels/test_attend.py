@@ -48,7 +48,7 @@ def test_flash(name, tiling):
 
 
 @pytest.mark.gpu
-def test_one_tile_with_a_tail_which_ptxas_can_assemble_wrongly():
+def test_one_tile_with_a_tail_which_compiles_wrongly_unless_pipelined():
     tiling = TILE | {"rows": 64, "keys": 128, "tiles": 1, "stages": 1}
     assert_matches_whatever_the_padding_holds(AttendSite(1, 256, 16, 16, 72), TritonAttend(), tiling)
 

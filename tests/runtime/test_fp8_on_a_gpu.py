@@ -12,6 +12,7 @@ from instanter.demo.episode import Episode
 from instanter.hardware import detect_arch
 from instanter.kernels.target import Target
 from instanter.runtime.loading import load_policy, release_memory
+from instanter.verification import verify
 from tests.device import portable_target, require_fp8
 
 pytestmark = pytest.mark.gpu
@@ -46,9 +47,9 @@ def test_the_trained_demo_policy_calibrates_and_verifies(tmp_path):
         for hardware in ("auto", "cpu")
     )
     assert ours <= 1.5 * simulated
-    report = instanter.verify(CHECKPOINT, calls, precision="fp8", budget=0.05, **options)
+    report = verify(CHECKPOINT, calls, precision="fp8", budget=0.05, **options)
     assert report.passed and report.hardware == detect_arch()
-    assert not instanter.verify(CHECKPOINT, calls, precision="fp8", budget=0.0005, **options).passed
+    assert not verify(CHECKPOINT, calls, precision="fp8", budget=0.0005, **options).passed
 
 
 def test_guided_batches_give_each_request_what_it_gets_alone():

@@ -91,6 +91,8 @@ class TritonAttend(Implementation[AttendSite]):
             tiles = [TensorDescriptor.from_tensor(x.flatten(2), [1, tiling["keys"], size]) for x in (k, v)]
         group, span = _group(tokens, heads, key_heads), tiling["tiles"] * tiling["keys"] or tokens + slots
         splits, main = cdiv(tokens + slots, span), max(16, 1 << (size.bit_length() - 1))
+        # Unless its loop is pipelined, Triton 3.6 can compile a head with a tail to wrong results on an H100.
+        tail = max(16, next_power_of_2(size - main)) if size > main else 0
 
         def launch(gains: Tensor | None, out: Tensor, log_sums: Tensor | None = None) -> Tensor:
             target.launch(
@@ -105,14 +107,13 @@ class TritonAttend(Implementation[AttendSite]):
                 GROUP=group,
                 SIZE=size,
                 MAIN=main,
-                TAIL=max(16, next_power_of_2(size - main)) if size > main else 0,
+                TAIL=tail,
                 LEADING=op.leading,
                 ROWS=tiling["rows"],
                 KEYS=tiling["keys"],
-                # With a tail and no loop, ptxas 12.8 can leave a matrix instruction's descriptor unset.
-                ONE_TILE=tiling["tiles"] == 1 and size <= main,
+                ONE_TILE=tiling["tiles"] == 1 and not tail,
                 num_warps=tiling["warps"],
-                num_stages=tiling["stages"],
+                num_stages=max(tiling["stages"], 2 if tail else 1),
             )
             return out
 
