@@ -11,7 +11,7 @@ import json
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any
 from urllib.request import ProxyHandler, build_opener
@@ -21,14 +21,8 @@ import numpy as np
 from instanter.client import connect
 
 ROBOTS, TOKENS, CHUNK, CALLS, ROUNDS = 8, 48, 10, 8, 4
-MODES = {
-    "default": (0, 0),
-    "client_polls": (0, 1000),
-    "server_reads_directly": (0.001, 0),
-    "server_polls": (3, 0),
-    "both_poll": (3, 1000),
-}
-"""The server's `poll_ms`, and the client's."""
+MODES = {"default": 0, "client_polls": 1000}
+"""The client's `poll_ms`."""
 Calls = list[dict[str, Any]]
 
 
@@ -109,12 +103,11 @@ def overhead(title: str, policy: Any, calls: Calls, fleet: list[Connection], sec
 
     local: list[dict[str, Any]] = []
     served: dict[str, list[dict[str, Any]]] = {mode: [] for mode in MODES}
-    with ExitStack() as servers:
-        urls = {ms: servers.enter_context(running(policy, poll_ms=ms)) for ms in {ms for ms, _ in MODES.values()}}
+    with running(policy) as url:
         for _ in range(ROUNDS):
             local.append(closed_loop(policy.predict, calls, seconds / ROUNDS))
-            for mode, (server, client) in MODES.items():
-                served[mode] += drive(fleet[:1], urls[server], [calls], seconds / ROUNDS, client)
+            for mode, client in MODES.items():
+                served[mode] += drive(fleet[:1], url, [calls], seconds / ROUNDS, client)
     alone, before = [np.array([policy.predict(**call) for call in calls])] * ROUNDS, latency_ms(local)
     for mode, results in served.items():
         after, error = latency_ms(results), worst_error(results, alone)
