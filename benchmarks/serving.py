@@ -1,6 +1,6 @@
 """The serving figures of docs/performance.md: what the socket adds to a call, and what batching gains for 8 robots.
 
-python -m benchmarks.serving [--hardware cpu] [--lone]
+python -m benchmarks.serving [--hardware cpu]
 
 Each robot is a process of its own, with the real client, and asks again as soon as it is answered. Those processes
 import this file, so torch is imported only where a model is made.
@@ -21,8 +21,6 @@ import numpy as np
 from instanter.client import connect
 
 ROBOTS, TOKENS, CHUNK, CALLS, ROUNDS = 8, 48, 10, 8, 4
-MODES = {"default": 0, "client_polls": 1000}
-"""The client's `poll_ms`."""
 Calls = list[dict[str, Any]]
 
 
@@ -38,8 +36,8 @@ def closed_loop(predict: Callable[..., np.ndarray], calls: Calls, seconds: float
 def robot(orders: Connection) -> None:
     orders.send("started")
     while order := orders.recv():
-        url, calls, seconds, poll_ms = order
-        with connect(url, timeout=60, poll_ms=poll_ms) as policy:
+        url, calls, seconds = order
+        with connect(url, timeout=60) as policy:
             orders.send("connected")
             orders.recv()
             result = closed_loop(policy.predict, calls, seconds)
@@ -61,11 +59,9 @@ def robots(count: int) -> Iterator[list[Connection]]:
         each.send(None)
 
 
-def drive(
-    fleet: list[Connection], url: str, calls: list[Calls], seconds: float, poll_ms: float = 0
-) -> list[dict[str, Any]]:
+def drive(fleet: list[Connection], url: str, calls: list[Calls], seconds: float) -> list[dict[str, Any]]:
     for each, own in zip(fleet, calls, strict=True):
-        each.send((url, own, seconds, poll_ms))
+        each.send((url, own, seconds))
     for each in fleet:
         each.recv()
     for each in fleet:
@@ -97,23 +93,19 @@ def mean_batch(url: str) -> float:
     return round(float(values["instanter_batch_size_sum"]) / float(values["instanter_batch_size_count"]), 2)
 
 
-def overhead(title: str, policy: Any, calls: Calls, fleet: list[Connection], seconds: float) -> None:
-    """One robot in each mode against the same calls in process, in alternate rounds so that all meet one clock."""
+def overhead(policy: Any, calls: Calls, fleet: list[Connection], seconds: float) -> dict[str, Any]:
+    """One robot against the same calls in process, in alternate rounds so that both meet the same clocks."""
     from instanter.serve import running
 
-    local: list[dict[str, Any]] = []
-    served: dict[str, list[dict[str, Any]]] = {mode: [] for mode in MODES}
+    local, served = [], []
     with running(policy) as url:
         for _ in range(ROUNDS):
             local.append(closed_loop(policy.predict, calls, seconds / ROUNDS))
-            for mode, client in MODES.items():
-                served[mode] += drive(fleet[:1], url, [calls], seconds / ROUNDS, client)
-    alone, before = [np.array([policy.predict(**call) for call in calls])] * ROUNDS, latency_ms(local)
-    for mode, results in served.items():
-        after, error = latency_ms(results), worst_error(results, alone)
-        added = round(after["p50"] - before["p50"], 3)
-        report = {"in_process_ms": before, "served_ms": after, "added_ms": added, "worst_rms_from_alone": error}
-        print(f"{title}, {mode}", json.dumps(report), flush=True)
+            served += drive(fleet[:1], url, [calls], seconds / ROUNDS)
+    error = worst_error(served, [np.array([policy.predict(**call) for call in calls])] * ROUNDS)
+    before, after = latency_ms(local), latency_ms(served)
+    added = round(after["p50"] - before["p50"], 3)
+    return {"in_process_ms": before, "served_ms": after, "added_ms": added, "worst_rms_from_alone": error}
 
 
 def batching(policy: Any, calls: list[Calls], fleet: list[Connection], seconds: float) -> dict[str, Any]:
@@ -151,18 +143,15 @@ def generated(hardware: str, views: int, max_batch: int) -> tuple[Any, list[Call
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--hardware", default="auto", help="cpu runs a reduced model")
-    parser.add_argument("--seconds", type=float, default=4, help="for each measurement")
-    parser.add_argument("--lone", action="store_true", help="only what the socket adds to three frames; one model")
+    parser.add_argument("--seconds", type=float, default=4, help="for each of the six measurements")
     arguments = parser.parse_args()
     hardware, seconds = arguments.hardware, arguments.seconds
-    with robots(1 if arguments.lone else ROBOTS) as fleet:
+    with robots(ROBOTS) as fleet:
         policy, calls = generated(hardware, 3, 1)
-        overhead("Three 224x224 frames", policy, calls[0], fleet, seconds)
-        if arguments.lone:
-            return
+        print("Three 224x224 frames", json.dumps(overhead(policy, calls[0], fleet, seconds)), flush=True)
         del policy
         policy, calls = generated(hardware, 2, ROBOTS)
-        overhead("Pi0.5 Small, a lone robot", policy, calls[0], fleet, seconds)
+        print("Pi0.5 Small, a lone robot", json.dumps(overhead(policy, calls[0], fleet, seconds)), flush=True)
         print(f"Pi0.5 Small, {ROBOTS} robots", json.dumps(batching(policy, calls, fleet, seconds)), flush=True)
 
 
