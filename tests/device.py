@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from instanter.kernels.operands import Form
+from instanter.kernels.pending import Form
 from instanter.kernels.target import Target
 from instanter.ops import settle
 from instanter.ops.fp8 import FP8, Fp8Project, e4m3

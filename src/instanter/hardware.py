@@ -51,6 +51,13 @@ def detect_arch() -> str:
     return names[major, minor]
 
 
+def is_present(arch: str) -> bool:
+    try:
+        return detect_arch() == arch
+    except HardwareError:
+        return False
+
+
 def resolve_hardware(hardware: str) -> str:
     """The architecture to run on, given `load_model`'s `hardware`. The CPU is used only when it is named."""
     if hardware not in ("auto", *ARCHS):

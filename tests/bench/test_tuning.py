@@ -1,9 +1,11 @@
+import os
+
 import pytest
 import torch
 
 from instanter import HardwareError
 from instanter.bench import report, tuning
-from instanter.bench.candidates import correct
+from instanter.bench.candidates import compile_candidates, correct
 from instanter.bench.generated import FULL, REDUCED, GeneratedPi
 from instanter.bench.stages import planned_stages, stages
 from instanter.hardware import detect_arch
@@ -88,3 +90,13 @@ def test_bench_tunes_into_the_cache_and_later_loads_use_it(monkeypatch, tmp_path
     assert "another model's site" in table
     plan = {row["site"]: row for row in kernel_plan(GeneratedPi("pi0", sizes, 1, 48, 10), detect_arch(), "bf16")}
     assert (plan["expert.*.up"]["implementation"], plan["expert.*.up"]["tiling"]) == table["project 16x128x4096 gated"]
+
+
+class Fatal(Target):
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def test_a_compiling_process_that_dies_is_an_error():
+    with pytest.raises(HardwareError, match="process died"):
+        compile_candidates([ProjectSite(16, 1024, 1024)], Fatal(**vars(Target.of("sm90"))), "bf16")

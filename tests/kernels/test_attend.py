@@ -72,7 +72,8 @@ def test_step_attention(site, tiling):
 def test_only_a_fixed_context_is_read_early():
     op, args, keywords = example(replace(SITES["context"], fixed=True))
     strided = type(keywords["context"])(*(part.repeat_interleave(2, -1)[..., ::2] for part in keywords["context"]))
-    for site in (SITES["context"], AttendSite.of(op, *args, context=strided)):
+    changed = keywords["context"]._replace(keys=keywords["context"].keys)
+    for site in (SITES["context"], *(AttendSite.of(op, *args, context=each) for each in (strided, changed))):
         assert "no fixed context" in FixedAttend().declines(site, target())
 
 
@@ -87,3 +88,14 @@ def test_heads_first_layout_and_sharp_scores():
     op, args, _ = example(SITES["heads of 72"])
     args = tuple((6 * x).transpose(1, 2).contiguous().transpose(1, 2) for x in args)
     assert_as_accurate_as_plain(TritonAttend().run(target(), TILINGS["split"], op, *args), op, args, {})
+
+
+def test_lengths_that_the_batch_shares():
+    op, args, keywords = example(replace(SITES["everything"], fixed=True))
+    context = keywords["context"]
+    shared = {
+        "lengths": keywords["lengths"][:1].expand(2),
+        "context": type(context)(*context[:2], context.lengths[:1].expand(2)),
+    }
+    assert not AttendSite.of(op, *args, **shared).fixed
+    assert_as_accurate_as_plain(TritonAttend().run(target(), TILE, op, *args, **shared), op, args, shared)

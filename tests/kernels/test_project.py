@@ -3,13 +3,25 @@ from dataclasses import replace
 import pytest
 import torch
 
+from instanter import HardwareError, InstanterError
 from instanter.kernels.project_cublas import CublasProject
 from instanter.kernels.project_tma import TmaProject
 from instanter.kernels.project_triton import TritonProject
 from instanter.kernels.selection import choose
+from instanter.kernels.selftest import check_sum
 from instanter.kernels.sites import ProjectSite
+from instanter.kernels.stream import PendingSum, Terms
 from instanter.ops import Deferred, Modulation, RotatedHeads, settle
-from tests.device import assert_as_accurate_as_plain, assert_quantises_for_its_reader, example, relative_error, target
+from tests.device import (
+    DEVICE,
+    DTYPE,
+    assert_as_accurate_as_plain,
+    assert_quantises_for_its_reader,
+    example,
+    relative_error,
+    require_fp8,
+    target,
+)
 
 SITES = {
     "bare": ProjectSite(1, 32, 48),
@@ -103,6 +115,7 @@ def test_strided_input_and_a_broadcast_residual():
     assert_as_accurate_as_plain(TritonProject().run(target(), TILE, op, x, **keywords), op, (x,), keywords)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # In the interpreter's tanh.
 def test_large_values_saturate_the_activation():
     op, (x,), _ = example(SITES["silu"])
     assert relative_error(settle(TritonProject().run(target(), TILE, op, 300 * x)), op(300 * x)) < 1e-2
@@ -114,3 +127,33 @@ def test_a_modulation_for_each_sample_is_declined_with_the_reason():
     choice = choose(ProjectSite.of(op, x.repeat(2, 1, 1), **keywords), target(), {})
     assert choice.implementation is None
     assert "differs within the batch" in choice.declined["triton matmul"]
+
+
+@pytest.mark.parametrize("form", ["cublas", "resident"])
+@pytest.mark.parametrize("name", ["modulated, rotated", "gated residual"])
+def test_a_rotation_or_residual_that_the_batch_shares(name, form):
+    (op, (x,), keywords), (implementation, tiling) = example(SITES[name]), FORMS[form]
+    x = torch.cat([x, x.flip(1)])
+    assert_as_accurate_as_plain(implementation.run(target(), tiling, op, x, **keywords), op, (x,), keywords)
+
+
+@pytest.mark.parametrize("name", ["silu", "gated residual"])
+def test_an_input_changed_before_its_deferred_result_is_used_is_an_error(name):
+    op, (x,), keywords = example(SITES[name])
+    result = TritonProject().run(target(), TILE, op, x, **keywords)
+    keywords.get("residual", x).mul_(2)
+    with pytest.raises(InstanterError, match="in place"):
+        settle(result)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("name", ["layer norm, gelu", "gemma norm, gated", "modulated, rotated", "gated residual"])
+def test_the_check_of_sums_passes_them_and_notices_a_lost_part(name, fp8, monkeypatch):
+    if fp8:
+        require_fp8()
+    site, make = replace(SITES[name], fp8=fp8), PendingSum.__init__
+    for terms in (Terms(torch.float32, 8, True), Terms(DTYPE, 1, False)):
+        check_sum(target(), site, terms, DEVICE, DTYPE)
+    monkeypatch.setattr(PendingSum, "__init__", lambda *given: make(*given[:4], given[4][1:], given[5]))
+    with pytest.raises(HardwareError, match="sum of 8 gives wrong results"):
+        check_sum(target(), site, Terms(torch.float32, 8, True), DEVICE, DTYPE)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 
 from instanter.errors import HardwareError
 from instanter.kernels.ahead_of_time import shared_memory_needed
@@ -20,26 +21,47 @@ Candidates = dict[str, tuple[Site, list[Choice]]]
 
 
 def compile_candidates(sites: Iterable[Site], target: Target, precision: str) -> Candidates:
-    """Those that fit the GPU, compiled into Triton's cache. A site with only one choice is left out."""
-    fitting: Candidates = {}
+    """Those that fit the GPU, compiled into Triton's cache. A site that offers no choice is left out."""
+    listed: Candidates = {}
     for site in sites:
-        fitting.setdefault(site.key, (site, []))
-    context = multiprocessing.get_context("forkserver")
+        if site.key not in listed:
+            willing = (each for each in IMPLEMENTATIONS[type(site)] if each.declines(site, target) is None)
+            listed[site.key] = (
+                site,
+                [Choice(each, tiling) for each in willing for tiling in each.candidates(site, target)],
+            )
+    context, fitting = multiprocessing.get_context("forkserver"), Candidates()
     context.set_forkserver_preload([shared_memory_needed.__module__])
-    with ProcessPoolExecutor(min(16, len(os.sched_getaffinity(0))), context) as pool:
+    pool = ProcessPoolExecutor(_workers(), context)
+    try:
         jobs = [
-            (key, Choice(each, tiling), pool.submit(shared_memory_needed, target, site, each, tiling, precision))
-            for key, (site, _) in fitting.items()
-            for each in IMPLEMENTATIONS[type(site)]
-            if each.declines(site, target) is None
-            for tiling in each.candidates(site, target)
+            (
+                site,
+                choice,
+                pool.submit(shared_memory_needed, target, site, choice.implementation, choice.tiling, precision),
+            )
+            for site, choices in listed.values()
+            for choice in choices
+            if len(choices) > 1 and choice.implementation is not None
         ]
-        for key, choice, job in jobs:
+        for done, (site, choice, job) in enumerate(jobs):
+            if not done % 100:
+                logger.info("compiling candidates: %d of %d", done, len(jobs))
+            if isinstance(job.exception(), BrokenProcessPool):
+                raise HardwareError("a compiling process died, perhaps for lack of memory, so nothing was tuned")
             if job.exception() is not None:
-                logger.warning("%s: %s does not compile: %s", key, choice.tiling, job.exception())
-            elif job.result() <= target.shared_memory and choice not in fitting[key][1]:
-                fitting[key][1].append(choice)
-    return {key: entry for key, entry in fitting.items() if len(entry[1]) > 1}
+                logger.warning("%s: %s does not compile: %.200s", site.key, choice.tiling, job.exception())
+            elif job.result() <= target.shared_memory and choice not in fitting.setdefault(site.key, (site, []))[1]:
+                fitting[site.key][1].append(choice)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return fitting
+
+
+def _workers() -> int:
+    """Each takes up to a gigabyte, and a Jetson's GPU needs its share of the same memory."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(16, len(os.sched_getaffinity(0)), memory >> 31))
 
 
 def correct(target: Target, site: Site, choices: list[Choice], precision: str) -> list[Choice]:

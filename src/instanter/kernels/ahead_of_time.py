@@ -9,7 +9,7 @@ from triton.runtime import driver
 
 from instanter.hardware import GPUS
 from instanter.kernels.implementation import Implementation, Tiling
-from instanter.kernels.operands import as_read
+from instanter.kernels.pending import as_read
 from instanter.kernels.sites import Site
 from instanter.kernels.target import Target
 

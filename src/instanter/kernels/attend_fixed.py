@@ -8,8 +8,8 @@ from triton import cdiv, next_power_of_2
 from instanter.kernels.chain import START
 from instanter.kernels.flash_fixed import flash_fixed
 from instanter.kernels.implementation import Implementation, Tiling
+from instanter.kernels.layout import packed
 from instanter.kernels.merge import merged, split_buffers
-from instanter.kernels.operands import packed
 from instanter.kernels.sites import AttendSite
 from instanter.kernels.target import Target
 from instanter.ops import Attend, Context, Stream

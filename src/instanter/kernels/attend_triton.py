@@ -9,8 +9,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from instanter.kernels.chain import START
 from instanter.kernels.flash import flash
 from instanter.kernels.implementation import Implementation, Tiling
+from instanter.kernels.layout import packed, spread
 from instanter.kernels.merge import merged, split_buffers
-from instanter.kernels.operands import Form, PendingResult, packed
+from instanter.kernels.pending import Form, PendingResult
 from instanter.kernels.sites import AttendSite
 from instanter.kernels.target import Target
 from instanter.ops import Attend, Context, Stream
@@ -80,11 +81,16 @@ class TritonAttend(Implementation[AttendSite]):
     ) -> Stream:
         batch, tokens, heads, size = q.shape
         (q,), (k, v), key_heads = packed(q), packed(k, v), k.shape[2]
+        lengths = None if lengths is None else spread(lengths, batch)
         earlier: tuple[Tensor | None, ...] = (None, None, None)
         slots = context_stride = 0
         if context is not None:
             keys, values = packed(context.keys, context.values)
-            earlier, slots, context_stride = (keys, values, context.lengths), keys.shape[1], keys.stride(1)
+            earlier, slots, context_stride = (
+                (keys, values, spread(context.lengths, batch)),
+                keys.shape[1],
+                keys.stride(1),
+            )
         tiles: list[TensorDescriptor | None] = [None, None]
         aligned = not (k.data_ptr() | v.data_ptr() | k.stride(1) * k.itemsize) % 16
         if tiling["tma"] and aligned and _allows_tma(target, tokens, size, slots):
@@ -121,6 +127,7 @@ class TritonAttend(Implementation[AttendSite]):
             return launch(form.gains, q.new_empty(batch * tokens, heads * size, dtype=form.dtype))
 
         if splits == 1:
-            return PendingResult((batch, tokens, heads * size), q.dtype, write)
+            reads = (each for each in (q, k, v, lengths, *earlier) if each is not None)
+            return PendingResult((batch, tokens, heads * size), q.dtype, write, *reads)
         parts, log_sums = split_buffers(q, splits)
         return merged(target, q, launch(None, parts, log_sums), log_sums)

@@ -67,12 +67,11 @@ def activated(target: Target, op: Project, y: Tensor) -> Tensor:
 
 def rotate_in_place(target: Target, rotated: RotatedHeads, y: Tensor, rotation: Rotation) -> None:
     block = triton.next_power_of_2(rotated.heads * rotated.size // 2)
-    tables = [table.contiguous() for table in rotation]
     target.launch(
         _rotate,
         (len(y),),
         y,
-        *tables,
+        *rotation,
         WIDTH=y.shape[1],
         HEADS=rotated.heads,
         HEAD=rotated.size,

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from instanter.kernels.chain import admit_next, await_inputs
-from instanter.kernels.operands import Form, PendingResult
+from instanter.kernels.pending import Form, PendingResult
 from instanter.kernels.target import Target
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from instanter.kernels.elementwise import activated, rotate_in_place
 from instanter.kernels.implementation import Implementation, Tiling
+from instanter.kernels.layout import spread
 from instanter.kernels.sites import ProjectSite
 from instanter.kernels.stream import PendingSum, matmul_operand
 from instanter.kernels.target import Target
@@ -46,7 +47,7 @@ class CublasProject(Implementation[ProjectSite]):
                 y = activated(target, op, y)
         if op.rotated is not None:
             assert rotation is not None
-            rotate_in_place(target, op.rotated, y, rotation)
+            rotate_in_place(target, op.rotated, y, Rotation(*(spread(table, *x.shape[:-1], -1) for table in rotation)))
         if residual is not None:
-            return PendingSum(target, residual, y[None], gate)
+            return PendingSum(target, (*x.shape[:-1], op.outputs), residual, y[None], gate)
         return y.view(*x.shape[:-1], -1)

@@ -8,7 +8,8 @@ from triton import cdiv, next_power_of_2
 
 from instanter.kernels.chain import END
 from instanter.kernels.implementation import Implementation, Tiling
-from instanter.kernels.operands import Form, PendingResult, aligned_matrix
+from instanter.kernels.layout import aligned_matrix, spread
+from instanter.kernels.pending import Form, PendingResult
 from instanter.kernels.sites import ProjectSite
 from instanter.kernels.stream import PendingSum, matmul_operand
 from instanter.kernels.target import Target
@@ -66,7 +67,7 @@ class FusedProject(Implementation[ProjectSite]):
         rows, depth = len(operand), tiling["depth"]
         chunks = cdiv(op.inputs, depth * (1 if residual is None else tiling["splits"]))
         grid = (cdiv(rows, tiling["rows"]), cdiv(len(weight), tiling["columns"]), cdiv(op.inputs, chunks * depth))
-        tables = (None, None) if rotation is None else [table.contiguous() for table in rotation]
+        tables = (None, None) if rotation is None else [spread(table, *x.shape[:-1], -1) for table in rotation]
         row_scales = op.row_scales if isinstance(op, Fp8Project) else None
         rotated, head = op.rotated or (0, 0)
         lines = next_power_of_2(cdiv(chunks * depth * weight.itemsize, 128))
@@ -102,6 +103,6 @@ class FusedProject(Implementation[ProjectSite]):
 
         shape = (*x.shape[:-1], op.outputs)
         if op.activation is not None:
-            return PendingResult(shape, op.result_type, activation)
+            return PendingResult(shape, op.result_type, activation, operand)
         parts = write(weight.new_empty(grid[2], rows, op.outputs, dtype=op.result_type))
-        return parts.view(shape) if residual is None else PendingSum(target, residual, parts, gate)
+        return parts.view(shape) if residual is None else PendingSum(target, shape, residual, parts, gate)

@@ -1,13 +1,18 @@
 """Checking kernels on this machine against their ops. Compilers have faults, and most GPUs were never tested on."""
 
+from dataclasses import replace
+
 import torch
+from torch import Tensor
 
 from instanter.errors import HardwareError
-from instanter.kernels.operands import as_read
+from instanter.kernels.pending import Form, as_read
 from instanter.kernels.selection import Choice, choose
 from instanter.kernels.sites import ProjectSite, Site
+from instanter.kernels.stream import PendingSum, Terms, matmul_operand
 from instanter.kernels.target import Target
-from instanter.ops import settle
+from instanter.ops import Project, settle
+from instanter.ops.fp8 import operand
 
 ALLOWED = 0.02
 """Of the result's norm. Two right bf16 results differ by under 1%."""
@@ -24,12 +29,33 @@ def check(target: Target, site: Site, choices: list[Choice], precision: str) -> 
         assert choice.implementation is not None
         result = choice.implementation.run(target, choice.tiling, op, *args, **keywords)
         found, rounded = as_read(result, plain.device, precision)
-        error = ((found - plain).norm() / plain.norm()).item()
-        if not error < ALLOWED + rounded * ROUNDING:
-            raise HardwareError(
-                f"{site.key}: {choice.implementation.name} with {dict(choice.tiling)} gives wrong results on this GPU "
-                f"with this Triton, off by {error:.0%}. `instanter bench --tune` chooses among those that are right"
-            )
+        _compare(f"{site.key}: {choice.implementation.name} with {dict(choice.tiling)}", found, plain, rounded)
+
+
+@torch.no_grad()
+def check_sum(
+    target: Target, site: ProjectSite, terms: Terms, device: str = "cuda", dtype: torch.dtype = torch.bfloat16
+) -> None:
+    """The kernel that forms a residual sum of these terms, and from it the site's operand."""
+    op, (base,), keywords = replace(site, rows=5, outputs=1, gated=False, rotated=None).example(device, dtype)
+    assert isinstance(op, Project)
+    base, form, modulation = base.to(terms.base), Form.of(op), keywords.get("modulation")
+    parts = torch.cat([base.roll(part + 1, -1) for part in range(terms.parts)]).to(dtype)
+    gate = base[:, :1].float().flip(-1) if terms.gated else None
+    total = base + parts.sum(0, dtype=torch.float32) * (1 if gate is None else gate)
+    plain, pending = operand(op.norm, total, modulation), PendingSum(target, base.shape, base, parts, gate)
+    found = matmul_operand(target, op, pending, modulation).float() / (1 if form.gains is None else form.gains)
+    _compare(f"{site.key}: the norm of a sum of {terms.parts}", found, plain, site.fp8)
+    _compare(f"{site.key}: a sum of {terms.parts}", pending.value(), total, False)
+
+
+def _compare(what: str, found: Tensor, plain: Tensor, rounded: bool) -> None:
+    error = ((found - plain).norm() / plain.norm()).item()
+    if not error < ALLOWED + rounded * ROUNDING:
+        raise HardwareError(
+            f"{what} gives wrong results on this GPU, off by {error:.0%}. Another version of Triton, or the tilings "
+            "that `instanter bench --tune` finds, may avoid that"
+        )
 
 
 def selftest() -> None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from instanter.kernels.operands import align_weight, is_packed
+from instanter.kernels.layout import align_weight, is_packed
 from instanter.ops import Attend, Context, Modulation, Norm, Project, RotatedHeads, Rotation, Stream, rotation_at
 from instanter.ops.attend import FixedContext
 from instanter.ops.fp8 import Fp8Project
@@ -176,7 +176,12 @@ class AttendSite:
     ) -> "AttendSite":
         batch, tokens, heads, size = q.shape
         slots = 0 if context is None else context.keys.shape[1]
-        fixed = isinstance(context, FixedContext) and is_packed(context.keys, context.values)
+        fixed = (
+            isinstance(context, FixedContext)
+            and is_packed(context.keys, context.values)
+            and context.lengths.shape == (batch,)
+            and context.lengths.is_contiguous()
+        )
         options = (lengths is not None, op.leading, _differentiated(q, k, v), fixed)
         return cls(batch, tokens, heads, k.shape[2], size, slots, *options)
 

@@ -4,13 +4,16 @@ The stream stays in float32. Split products arrive as partial sums and are added
 so results repeat bit for bit.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from instanter.kernels.chain import admit_next, await_inputs, prefetch
-from instanter.kernels.operands import Form, PendingResult
+from instanter.kernels.layout import spread
+from instanter.kernels.pending import Form, PendingResult, watching
 from instanter.kernels.target import Target
 from instanter.ops import Deferred, Modulation, Norm, Project, Stream, settle
 
@@ -79,14 +82,29 @@ def _stream(
         tl.store(operand + at, x, inside)
 
 
+class Terms(NamedTuple):
+    """What tells one compiled sum from another."""
+
+    base: torch.dtype
+    parts: int
+    gated: bool
+
+
 class PendingSum(Deferred):
     """`base + gate * parts.sum(0)`, where `parts` is [splits, rows, width]."""
 
-    def __init__(self, target: Target, base: Stream, parts: Tensor, gate: Tensor | None) -> None:
-        self.target, self.base = target, settle(base).contiguous()
+    def __init__(
+        self, target: Target, shape: tuple[int, ...], base: Stream, parts: Tensor, gate: Tensor | None
+    ) -> None:
+        self.target, self.base = target, spread(settle(base), *shape)
         self.parts: Tensor | None = parts
         self.gate = None if gate is None else gate.contiguous()
-        self.shape = tuple(self.base.shape)
+        self.shape, self.unchanged = shape, watching(self.base)
+
+    @property
+    def terms(self) -> Terms | None:
+        """`None` once the sum is formed."""
+        return None if self.parts is None else Terms(self.base.dtype, len(self.parts), self.gate is not None)
 
     def value(self) -> Tensor:
         if self.parts is not None:
@@ -116,6 +134,7 @@ def _launch(
     operand: Tensor | None = None,
 ) -> None:
     if isinstance(x, PendingSum) and x.parts is not None:
+        x.unchanged()
         base, parts, gate = x.base, x.parts, x.gate
         total = x.base = torch.empty_like(base, dtype=torch.float32)
         x.parts = x.gate = None

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from triton.runtime.errors import OutOfResources, PTXASError
 
-from instanter.hardware import GPUS, detect_arch
+from instanter.checkpoints.files import cache_folder
+from instanter.errors import HardwareError
+from instanter.hardware import GPUS, detect_arch, is_present
 
 
 @dataclass
@@ -32,6 +35,10 @@ class Target:
         target.multiprocessors, target.capability = device.multi_processor_count, (device.major, device.minor)
         return target
 
+    @classmethod
+    def for_plan(cls, arch: str) -> "Target":
+        return cls.present() if is_present(arch) else cls.of(arch)
+
     def can_describe(self, size: int) -> bool:
         """Whether the tensor memory accelerator can read a tensor of so many bytes.
 
@@ -41,4 +48,14 @@ class Target:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         """Every Triton launch passes through here, so a subclass can compile ahead of time instead."""
-        kernel[grid](*args, CHAINED=self.chained, launch_pdl=self.chained, **constants)
+        try:
+            kernel[grid](*args, CHAINED=self.chained, launch_pdl=self.chained, **constants)
+        except OutOfResources as error:
+            raise HardwareError(
+                f"a tiling does not fit this GPU: it needs {error.required} of {error.name}, over {error.limit}. "
+                f"If you have a tuning table in {cache_folder() / 'tuning'}, delete it"
+            ) from None
+        except PTXASError as error:
+            raise HardwareError(
+                "Triton could not assemble a kernel for this GPU; `instanter doctor` says what to do"
+            ) from error

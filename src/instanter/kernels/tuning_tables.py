@@ -10,7 +10,7 @@ import torch
 from instanter.checkpoints.files import cache_folder
 from instanter.checkpoints.writing import whole_file
 from instanter.errors import HardwareError
-from instanter.hardware import GPUS
+from instanter.hardware import is_present
 from instanter.kernels.selection import IMPLEMENTATIONS, Table
 
 VERSION = 1
@@ -34,7 +34,7 @@ _RANGES = {
 
 
 def table_for(arch: str, precision: str) -> Table:
-    """The user's entries over the shipped ones. A site with no entry for FP8 takes the one for bf16."""
+    """The user's entries over the shipped ones. In FP8, a site that is not quantised may take bf16's entry."""
     own = user_path(arch)
     files = [read_tables(path) for path in (SHIPPED / f"{arch}.json", own) if path is not None]
     return {key: entry for name in ("bf16", precision) for tables in files for key, entry in tables[name].items()}
@@ -42,14 +42,14 @@ def table_for(arch: str, precision: str) -> Table:
 
 def user_path(arch: str) -> Path | None:
     """Where `instanter bench --tune` keeps the table of the GPU present, if that is an `arch`."""
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() not in GPUS[arch].capabilities:
+    if not is_present(arch):
         return None
     return cache_folder() / "tuning" / (re.sub(r"\W+", "-", torch.cuda.get_device_name()).strip("-") + ".json")
 
 
 def read_tables(path: Path) -> Tables:
     """Empty ones if there is no such file."""
-    advice = "Delete it, or tune again after that with `instanter bench --tune`."
+    advice = "Delete it, and then tune again with `instanter bench --tune`."
     try:
         stored = json.loads(path.read_bytes())
         if stored["version"] != VERSION:

@@ -1,5 +1,6 @@
 """`Attend`: softmax attention with grouped queries and structured masks."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,11 @@ class FixedContext(Context):
     """A context that the device has finished writing, and that nothing writes again, so it may be read at any time."""
 
     __slots__ = ()
+
+    @classmethod
+    def _make(cls, parts: Iterable[Tensor]) -> Context:  # type: ignore[override]
+        """What `_replace` makes of one has other tensors, so it is not fixed."""
+        return Context(*parts)
 
 
 class Attend(nn.Module):

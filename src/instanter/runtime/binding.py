@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from instanter.kernels.operands import align_weight
+from instanter.kernels.layout import align_weight
 from instanter.kernels.selection import Choice, Table, choose
-from instanter.kernels.selftest import check
-from instanter.kernels.sites import SITE_TYPES, Site
+from instanter.kernels.selftest import check, check_sum
+from instanter.kernels.sites import SITE_TYPES, ProjectSite, Site
+from instanter.kernels.stream import PendingSum, Terms
 from instanter.kernels.target import Target
 from instanter.kernels.tuning_tables import table_for
 from instanter.ops import Project
@@ -27,6 +28,7 @@ class Binding:
         self.table = table_for(target.arch, self.precision) if table is None else table
         self.choices: dict[Site, Choice] = {}
         self.visits: dict[tuple[str, Site], None] = {}
+        self._sums: dict[tuple[ProjectSite, Terms], None] = {}
         for name, module in list(model.named_modules()):
             if type(module) in SITE_TYPES:
                 model.set_submodule(name, _BoundOp(module, name, self))
@@ -41,14 +43,18 @@ class Binding:
         choice = self.choices[site]
         if choice.implementation is None or self.dry:
             return op(*args, **keywords)
+        if isinstance(site, ProjectSite) and args and isinstance(args[0], PendingSum) and (terms := args[0].terms):
+            self._sums[site.without_lengths, terms] = None
         return choice.implementation.run(self.target, choice.tiling, op, *args, **keywords)
 
     def check(self) -> None:
-        """Test each kernel that was chosen against its op. Sites that differ only in length share their kernels."""
+        """Test the kernels that were chosen against their ops, at one length for each entry of the tuning table."""
         distinct = {(site.key, site.without_lengths): site for site in self.choices}
         for site in distinct.values():
             if self.choices[site].implementation is not None:
                 check(self.target, site, [self.choices[site]], self.precision)
+        for reader, terms in self._sums:
+            check_sum(self.target, reader, terms)
 
     def plan(self) -> list[dict[str, Any]]:
         """What ran where, in order, with the layers of a stack counted together."""

@@ -96,7 +96,7 @@ def kernel_plan(pipeline: Pipeline, arch: str, precision: str, *, jacobian: bool
 
     with torch.device("meta"), torch.no_grad():
         model = empty_model(pipeline, precision)
-        binding = Binding(model, Target.of(arch), dry=True)
+        binding = Binding(model, Target.for_plan(arch), dry=True)
         inputs = example_inputs(model, pipeline.processor, pipeline.processor.max_tokens)
         FlowSampler(model, 1, jacobian=jacobian)(*inputs)
     return binding.plan()

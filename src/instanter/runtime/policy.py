@@ -81,7 +81,8 @@ class Policy:
         guidance: Guidance | None = None,
     ) -> Request:
         """The first half of `predict`: every check, and all work on the host. It never waits for a running batch."""
-        return self._request(self._processor.encode(images, prompt, state), prompt, state, noise, seed, guidance)
+        _, observe = self._processor.begin(images, prompt, state)
+        return self._request(observe(), prompt, state, noise, seed, guidance)
 
     def run(self, requests: Sequence[Request]) -> list[np.ndarray | InstanterError]:
         """The second half, for up to `max_batch` requests as one batch. Each gets what it would get alone, to rounding.

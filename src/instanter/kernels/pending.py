@@ -1,4 +1,4 @@
-"""How the kernels' operands lie in memory, and results that wait to learn that from their reader."""
+"""Results that wait for their reader, to be written in the form that it takes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from instanter.errors import InstanterError
 from instanter.ops import Deferred, Project, Stream, settle
 from instanter.ops.fp8 import FP8, Fp8Project
 
@@ -21,35 +22,24 @@ class Form(NamedTuple):
         return cls(op.weight.dtype, op.gains if isinstance(op, Fp8Project) else None)
 
 
-def aligned_matrix(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    """An empty matrix whose long rows start on cache lines. Rows of 4304 bytes take half as long again to read."""
-    line = 128 // dtype.itemsize
-    stride = -(-columns // line) * line if columns > 4 * line else columns
-    return like.new_empty(rows, stride, dtype=dtype)[:, :columns]
+def watching(*tensors: Tensor) -> Callable[[], None]:
+    """A check for a kernel that will read these later than its op was called."""
+    versions = [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
 
+    def unchanged() -> None:
+        if any(tensor._version != version for tensor, version in versions):
+            raise InstanterError("the model changed an op's input in place before using that op's result")
 
-def align_weight(op: Project) -> None:
-    rows, columns = op.weight.shape
-    if aligned_matrix(op.weight, 0, columns, op.weight.dtype).stride(0) != op.weight.stride(0):
-        op.weight.data = aligned_matrix(op.weight, rows, columns, op.weight.dtype).copy_(op.weight.detach())
-
-
-def is_packed(*heads: Tensor) -> bool:
-    """Whether all are evenly spaced tokens of adjacent heads, as slices of a projection are."""
-    _, tokens, _, size = heads[0].shape
-    stride = heads[0].stride(1)
-    return all(x.stride() == (tokens * stride, stride, size, 1) for x in heads)
-
-
-def packed(*heads: Tensor) -> tuple[Tensor, ...]:
-    return heads if is_packed(*heads) else tuple(x.clone(memory_format=torch.contiguous_format) for x in heads)
+    return unchanged
 
 
 class PendingResult(Deferred):
     """`write(form)` launches the result's last kernel, and gives [rows, width]. In FP8 that kernel also quantises."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, write: Callable[[Form], Tensor]) -> None:
-        self.shape, self._dtype, self._write = shape, dtype, write
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, write: Callable[[Form], Tensor], *reads: Tensor
+    ) -> None:
+        self.shape, self._dtype, self._launch, self._unchanged = shape, dtype, write, watching(*reads)
         self._value: Tensor | None = None
 
     def value(self) -> Tensor:
@@ -59,6 +49,10 @@ class PendingResult(Deferred):
 
     def operand(self, form: Form) -> Tensor:
         return self.value().flatten(0, -2) if form.gains is None else self._write(form)
+
+    def _write(self, form: Form) -> Tensor:
+        self._unchanged()
+        return self._launch(form)
 
 
 def as_read(result: Stream, device: torch.device, precision: str) -> tuple[Tensor, bool]:
