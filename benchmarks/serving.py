@@ -1,6 +1,6 @@
 """The serving figures of docs/performance.md: what the socket adds to a call, and what batching gains for 8 robots.
 
-python -m benchmarks.serving [--hardware cpu]
+python -m benchmarks.serving [--hardware cpu] [--lone]
 
 Each robot is a process of its own, with the real client, and asks again as soon as it is answered. Those processes
 import this file, so torch is imported only where a model is made.
@@ -11,7 +11,7 @@ import json
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
 from typing import Any
 from urllib.request import ProxyHandler, build_opener
@@ -21,6 +21,14 @@ import numpy as np
 from instanter.client import connect
 
 ROBOTS, TOKENS, CHUNK, CALLS, ROUNDS = 8, 48, 10, 8, 4
+MODES = {
+    "default": (0, 0),
+    "client_polls": (0, 1000),
+    "server_reads_directly": (0.001, 0),
+    "server_polls": (3, 0),
+    "both_poll": (3, 1000),
+}
+"""The server's `poll_ms`, and the client's."""
 Calls = list[dict[str, Any]]
 
 
@@ -36,8 +44,8 @@ def closed_loop(predict: Callable[..., np.ndarray], calls: Calls, seconds: float
 def robot(orders: Connection) -> None:
     orders.send("started")
     while order := orders.recv():
-        url, calls, seconds = order
-        with connect(url, timeout=60) as policy:
+        url, calls, seconds, poll_ms = order
+        with connect(url, timeout=60, poll_ms=poll_ms) as policy:
             orders.send("connected")
             orders.recv()
             result = closed_loop(policy.predict, calls, seconds)
@@ -59,9 +67,11 @@ def robots(count: int) -> Iterator[list[Connection]]:
         each.send(None)
 
 
-def drive(fleet: list[Connection], url: str, calls: list[Calls], seconds: float) -> list[dict[str, Any]]:
+def drive(
+    fleet: list[Connection], url: str, calls: list[Calls], seconds: float, poll_ms: float = 0
+) -> list[dict[str, Any]]:
     for each, own in zip(fleet, calls, strict=True):
-        each.send((url, own, seconds))
+        each.send((url, own, seconds, poll_ms))
     for each in fleet:
         each.recv()
     for each in fleet:
@@ -93,19 +103,24 @@ def mean_batch(url: str) -> float:
     return round(float(values["instanter_batch_size_sum"]) / float(values["instanter_batch_size_count"]), 2)
 
 
-def overhead(policy: Any, calls: Calls, fleet: list[Connection], seconds: float) -> dict[str, Any]:
-    """One robot against the same calls in process, in alternate rounds so that both meet the same clocks."""
+def overhead(title: str, policy: Any, calls: Calls, fleet: list[Connection], seconds: float) -> None:
+    """One robot in each mode against the same calls in process, in alternate rounds so that all meet one clock."""
     from instanter.serve import running
 
-    local, served = [], []
-    with running(policy) as url:
+    local: list[dict[str, Any]] = []
+    served: dict[str, list[dict[str, Any]]] = {mode: [] for mode in MODES}
+    with ExitStack() as servers:
+        urls = {ms: servers.enter_context(running(policy, poll_ms=ms)) for ms in {ms for ms, _ in MODES.values()}}
         for _ in range(ROUNDS):
             local.append(closed_loop(policy.predict, calls, seconds / ROUNDS))
-            served += drive(fleet[:1], url, [calls], seconds / ROUNDS)
-    error = worst_error(served, [np.array([policy.predict(**call) for call in calls])] * ROUNDS)
-    before, after = latency_ms(local), latency_ms(served)
-    added = round(after["p50"] - before["p50"], 3)
-    return {"in_process_ms": before, "served_ms": after, "added_ms": added, "worst_rms_from_alone": error}
+            for mode, (server, client) in MODES.items():
+                served[mode] += drive(fleet[:1], urls[server], [calls], seconds / ROUNDS, client)
+    alone, before = [np.array([policy.predict(**call) for call in calls])] * ROUNDS, latency_ms(local)
+    for mode, results in served.items():
+        after, error = latency_ms(results), worst_error(results, alone)
+        added = round(after["p50"] - before["p50"], 3)
+        report = {"in_process_ms": before, "served_ms": after, "added_ms": added, "worst_rms_from_alone": error}
+        print(f"{title}, {mode}", json.dumps(report), flush=True)
 
 
 def batching(policy: Any, calls: list[Calls], fleet: list[Connection], seconds: float) -> dict[str, Any]:
@@ -143,15 +158,18 @@ def generated(hardware: str, views: int, max_batch: int) -> tuple[Any, list[Call
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--hardware", default="auto", help="cpu runs a reduced model")
-    parser.add_argument("--seconds", type=float, default=4, help="for each of the six measurements")
+    parser.add_argument("--seconds", type=float, default=4, help="for each measurement")
+    parser.add_argument("--lone", action="store_true", help="only what the socket adds to three frames; one model")
     arguments = parser.parse_args()
     hardware, seconds = arguments.hardware, arguments.seconds
-    with robots(ROBOTS) as fleet:
+    with robots(1 if arguments.lone else ROBOTS) as fleet:
         policy, calls = generated(hardware, 3, 1)
-        print("Three 224x224 frames", json.dumps(overhead(policy, calls[0], fleet, seconds)), flush=True)
+        overhead("Three 224x224 frames", policy, calls[0], fleet, seconds)
+        if arguments.lone:
+            return
         del policy
         policy, calls = generated(hardware, 2, ROBOTS)
-        print("Pi0.5 Small, a lone robot", json.dumps(overhead(policy, calls[0], fleet, seconds)), flush=True)
+        overhead("Pi0.5 Small, a lone robot", policy, calls[0], fleet, seconds)
         print(f"Pi0.5 Small, {ROBOTS} robots", json.dumps(batching(policy, calls, fleet, seconds)), flush=True)
 
 

@@ -281,3 +281,26 @@ def test_other_servers_and_addresses_are_refused():
     with socket.socket() as deaf, pytest.raises(UnavailableError, match="refused"):
         deaf.bind(("127.0.0.1", 0))
         connect(f"ws://127.0.0.1:{deaf.getsockname()[1]}", timeout=0.3)
+
+
+@pytest.mark.parametrize("poll_ms", [0.001, 1e9])
+def test_a_call_that_polls_is_answered_times_out_and_can_be_closed(poll_ms):
+    def ping_first(link, reply):
+        link.ping().wait()
+        link.send(pack(reply))
+
+    with serving(script := Script(ping_first)) as url:
+        remote = connect(url, timeout=600, poll_ms=poll_ms)
+        assert [first(remote, 1), first(remote, 2)] == [2, 3]
+        script.faults.append(lambda link, reply: remote.close())
+        with pytest.raises(UnavailableError):
+            first(remote, 0)
+        script.faults.append(lambda link, reply: None)
+        with connect(url, poll_ms=poll_ms) as mute, pytest.raises(UnavailableError, match="no answer"):
+            first(mute, 0, timeout=0.05)
+
+
+@pytest.mark.parametrize("poll_ms", [-1, float("nan"), "2", True, None])
+def test_a_bad_time_to_poll_for_is_refused(url, poll_ms):
+    with pytest.raises(InputError, match="poll_ms"):
+        connect(url, poll_ms=poll_ms)

@@ -18,10 +18,10 @@ def stack(policy):
         policy.gate.set()
 
 
-@pytest.fixture
-def serve(stack, policy):
+@pytest.fixture(params=[0, 2], ids=["sleeping", "polling"])
+def serve(request, stack, policy):
     """Starts a server for `policy`, and gives its URL."""
-    return lambda **settings: stack.enter_context(running(policy, **settings))
+    return lambda **settings: stack.enter_context(running(policy, poll_ms=request.param, **settings))
 
 
 @pytest.fixture

@@ -30,8 +30,9 @@ class Scaled(GeneratedPi):
         return ((name, tensor * self._factor) for name, tensor in super().weights(device))
 
 
+@pytest.mark.parametrize("poll_ms", [0, 2])
 @pytest.mark.parametrize("hardware", ["cpu", pytest.param("auto", marks=pytest.mark.gpu, id="gpu")])
-def test_no_request_is_lost_and_each_is_answered_by_the_weights_that_it_names(hardware):
+def test_no_request_is_lost_and_each_is_answered_by_the_weights_that_it_names(hardware, poll_ms):
     arch = resolve_hardware(hardware)
     (call,) = random_calls(Scaled(1).processor, 1, 16)
     expected, replies, answered, done = {}, [], threading.Condition(), threading.Event()
@@ -55,7 +56,7 @@ def test_no_request_is_lost_and_each_is_answered_by_the_weights_that_it_names(ha
             enough = len(replies) + 3
             assert answered.wait_for(lambda: len(replies) >= enough, PATIENCE)
 
-    with running(load(1), api_key="secret", load=load) as url, ThreadPoolExecutor() as pool:
+    with running(load(1), api_key="secret", load=load, poll_ms=poll_ms) as url, ThreadPoolExecutor() as pool:
         asking = pool.submit(keep_asking, url)
         try:
             await_replies()

@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 
 from tests.golden import ROOT, calls, load_options
 from tests.serve.fakes import PATIENCE, client, http, request, until
@@ -42,12 +43,13 @@ def said(process, start):
     return next(line for line in process.stderr if line.startswith(start))
 
 
-def test_the_command_serves_and_follows_a_link_again_on_sighup(tmp_path):
+@pytest.mark.parametrize("more", [[], ["--poll-ms", 2]], ids=["sleeping", "polling"])
+def test_the_command_serves_and_follows_a_link_again_on_sighup(tmp_path, more):
     case, link = ROOT / "pi05-lerobot-one-camera", tmp_path / "current"
     link.symlink_to(case / "checkpoint")
     flags = ["--hardware", "cpu", "--port", 0, "--tokenizer", load_options(case)["tokenizer"], "--max-batch", 2]
     call, expected = next(calls(case))
-    with started("-m", "instanter", "serve", link, *flags) as (process, url), client(url) as robot:
+    with started("-m", "instanter", "serve", link, *flags, *more) as (process, url), client(url) as robot:
         assert robot.contract["limits"]["max_batch"] == 2
         for target, outcome in [(tmp_path / "absent", "note: the swap failed"), (case / "checkpoint", "now serving")]:
             link.unlink()

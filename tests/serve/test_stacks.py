@@ -47,8 +47,9 @@ def as_its_stack_sends(case, call):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_openpis_client_gets_the_golden_actions(case):
-    with running(loaded(case), api_key="secret") as url:
+@pytest.mark.parametrize("poll_ms", [0, 2])
+def test_openpis_client_gets_the_golden_actions(case, poll_ms):
+    with running(loaded(case), api_key="secret", poll_ms=poll_ms) as url:
         robot = WebsocketClientPolicy("127.0.0.1", int(url.rpartition(":")[2]), api_key="secret")
         assert robot.get_server_metadata()["spec"] == json.loads(json.dumps(asdict(loaded(case).spec)))
         assert robot.get_server_metadata().get("reset_pose") == ([0, -1.5, 1.5, 0, 0, 0] if case == ALOHA else None)

@@ -24,6 +24,9 @@ def serve(
     max_connections: Annotated[int, typer.Option(metavar="N", help="Clients at once.")] = 64,
     max_queue: Annotated[int, typer.Option(metavar="N", help="Requests that may wait for a batch.")] = 64,
     max_message_mb: Annotated[float, typer.Option(metavar="MB", help="The size of a request.")] = 32,
+    poll_ms: Annotated[
+        float, typer.Option(metavar="MS", help="Spend a core on polling for a lone robot, this long after each reply.")
+    ] = 0,
     *,
     flags: dict[str, Any],
 ) -> None:
@@ -32,7 +35,7 @@ def serve(
     from instanter.serve.process import serve_forever
 
     limits = {"max_connections": max_connections, "max_queue": max_queue}
-    settings = Settings(host, port, api_key, max_batch, **limits, max_message_mb=max_message_mb)
+    settings = Settings(host, port, api_key, max_batch, **limits, max_message_mb=max_message_mb, poll_ms=poll_ms)
     on_cpu = str(flags.get("hardware")).lower() == "cpu"
     options: dict[str, Any] = {"max_batch": max_batch or (1 if on_cpu else _GPU_BATCH)} | flags
     raise typer.Exit(serve_forever(checkpoint, lambda path: instanter.load_model(path, **options), settings))

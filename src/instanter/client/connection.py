@@ -1,6 +1,7 @@
 """A WebSocket on which every wait, sending included, ends at a deadline. It has no thread, proxy or compression."""
 
 import ipaddress
+import select
 import socket
 import ssl
 import time
@@ -50,7 +51,10 @@ class Connection:
             self._socket.settimeout(_left(deadline))
             self._socket.sendall(piece)
 
-    def receive(self, deadline: float) -> bytes | str:
+    def receive(self, deadline: float, poll_s: float = 0) -> bytes | str:
+        """For the first `poll_s` seconds it keeps its core awake."""
+        if poll_s and hasattr(select, "poll"):
+            self._poll(min(deadline, time.monotonic() + poll_s))
         while (message := self._message(deadline)) is None:
             self._read(_left(deadline))
         return message
@@ -111,6 +115,12 @@ class Connection:
             if sent < len(part):
                 yield memoryview(part)[max(sent, 0) :]
             sent -= len(part)
+
+    def _poll(self, until: float) -> None:
+        watch = select.poll()
+        watch.register(self._socket, select.POLLIN)
+        while not watch.poll(0) and time.monotonic() < until:  # Each look lets go of the interpreter.
+            pass
 
     def _message(self, deadline: float) -> bytes | str | None:
         """The next message among what has been read. Pings are answered on the way."""

@@ -21,21 +21,25 @@ from instanter.robots.guidance import Guidance
 from instanter.robots.spec import PolicySpec, differences
 
 
-def connect(url: str, *, api_key: str | None = None, timeout: float = 10.0) -> "RemotePolicy":
+def connect(url: str, *, api_key: str | None = None, timeout: float = 10.0, poll_ms: float = 0) -> "RemotePolicy":
     """Connects to `instanter serve` at a URL such as `ws://localhost:8000`.
 
     It waits up to `timeout` seconds for the server to be up and ready. Each later call may take as long.
+    A call spends a core on polling for its reply, for up to `poll_ms`, before it sleeps.
     """
-    return RemotePolicy(url, api_key, timeout)
+    return RemotePolicy(url, api_key, timeout, poll_ms)
 
 
 class RemotePolicy:
     """Made by `connect`. Threads may share one; their calls take turns. A call reconnects if it has to."""
 
-    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+    def __init__(self, url: str, api_key: str | None, timeout: float, poll_ms: float) -> None:
         if api_key is not None and not (isinstance(api_key, str) and api_key.isascii() and api_key.isprintable()):
             raise InputError("api_key: expected one line of ASCII text")
         self._address, self._api_key, self._timeout = _address(url), api_key, positive(timeout, "timeout")
+        if isinstance(poll_ms, bool) or not isinstance(poll_ms, int | float) or not poll_ms >= 0:
+            raise InputError(f"poll_ms: expected a number from 0 up, found {poll_ms!r:.40}")
+        self._poll_s = poll_ms / 1e3
         self._name = f"the server at {self._address.host}:{self._address.port}"
         self._lock, self._closed, self._calls = threading.Lock(), False, 0
         self._connection: Connection | None = None
@@ -95,7 +99,7 @@ class RemotePolicy:
             if (size := sum(map(len, parts))) > self._largest:
                 raise InputError(f"the request has {size} bytes, and {self._name} takes {self._largest}")
             link.send(parts, deadline)
-            reply = link.receive(deadline)
+            reply = link.receive(deadline, self._poll_s)
             if isinstance(reply, bytes):
                 return self._actions(reply)
         raise self._refusal(reply)

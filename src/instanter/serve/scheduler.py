@@ -14,6 +14,7 @@ import numpy as np
 from instanter.errors import InstanterError
 from instanter.serve.pacing import Pacing, Robot
 from instanter.serve.refusal import Refusal
+from instanter.serve.relay import Relay
 from instanter.serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -49,12 +50,21 @@ class Job:
 
 
 class Scheduler:
-    """`deliver(jobs, outcomes)` and `on_fault()` are called on the scheduler's thread."""
+    """`deliver(jobs, outcomes)` and `on_fault()` are called on the scheduler's thread.
+
+    While `alone()` says that there is one client, that thread borrows the event loop between batches, if `relay` lends.
+    """
 
     def __init__(
-        self, settings: Settings, deliver: Callable[[list[Job], list[Outcome]], None], on_fault: Callable[[], None]
+        self,
+        settings: Settings,
+        relay: Relay,
+        alone: Callable[[], bool],
+        deliver: Callable[[list[Job], list[Outcome]], None],
+        on_fault: Callable[[], None],
     ) -> None:
         self._settings, self._deliver, self._on_fault = settings, deliver, on_fault
+        self._relay, self._alone = relay, alone
         self._changed, self._pacing = threading.Condition(), Pacing()
         self._waiting: list[Job] = []
         self._closed = False
@@ -75,6 +85,8 @@ class Scheduler:
             job.robot.came_back(perf_counter())
             self._waiting.append(job)
             self._changed.notify()
+        if self._relay.borrowed:
+            self._relay.pause()
 
     def forget(self, robot: Robot) -> None:
         """Neither work nor wait for a robot that has left."""
@@ -88,13 +100,24 @@ class Scheduler:
         with self._changed:
             self._closed, left, self._waiting = True, self._waiting, []
             self._changed.notify()
+        self._relay.pause_threadsafe()
         self._fail(left, reason)
 
     def _work(self) -> None:
         # No name here holds a batch, which would keep a replaced policy in memory.
         while self._run(self._next_batch()):
             self.running = None
+            self._mind_the_loop()
         self.running = None
+
+    def _mind_the_loop(self) -> None:
+        """If it was borrowed, until there is something else to do."""
+        poll_until = perf_counter() + self._settings.poll_ms / 1e3
+        try:
+            while self._relay.borrowed and not (self._waiting or self._closed):
+                self._relay.turn(poll_until)
+        finally:
+            self._relay.give_back(at_once=self._closed or not self._alone())
 
     def _next_batch(self) -> list[Job]:
         with self._changed:
@@ -140,9 +163,20 @@ class Scheduler:
             return False
         with self._changed:
             self._pacing.ran([job.robot for job in batch], ended - started, ended)
+        outcomes = [_respond(job, outcome) for job, outcome in zip(batch, outcomes, strict=True)]
+        if self._alone():
+            self._relay.borrow()
         self._deliver(batch, outcomes)
         return True
 
     def _fail(self, jobs: list[Job], reason: str) -> None:
         if jobs:
             self._deliver(jobs, [Outcome(InstanterError(reason), 0, 0, 0)] * len(jobs))
+
+
+def _respond(job: Job, outcome: Outcome) -> Outcome:
+    try:
+        job.respond(outcome)
+    except Exception as error:  # One robot's reply must not stop the thread that serves them all.
+        return outcome._replace(result=InstanterError(f"no reply could be sent: {error}"))
+    return outcome

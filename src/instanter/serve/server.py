@@ -105,8 +105,8 @@ class Server:
         return self.service.scheduler.thread.is_alive() or self.swapper.busy
 
     def _serve(self) -> None:
-        with self._listener, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._uvicorn.serve([self._listener]))
+        with self._listener, asyncio.Runner(loop_factory=lambda: self._loop):
+            self.service.relay.run(self._uvicorn.serve([self._listener]))
 
 
 @contextmanager

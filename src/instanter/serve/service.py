@@ -18,6 +18,7 @@ from instanter.robots.spec import PolicySpec
 from instanter.serve.metrics import Metrics
 from instanter.serve.pacing import Robot
 from instanter.serve.refusal import Refusal, refusal_for
+from instanter.serve.relay import Relay
 from instanter.serve.requests import Call
 from instanter.serve.scheduler import UNHURRIED_S, Job, Outcome, Scheduler
 from instanter.serve.settings import Settings
@@ -35,7 +36,8 @@ class Service:
 
     def __init__(self, settings: Settings, loop: asyncio.AbstractEventLoop, on_fault: Callable[[], None]) -> None:
         self.settings, self._loop = settings, loop
-        self.scheduler, self.metrics = Scheduler(settings, self._deliver, on_fault), Metrics()
+        self.relay, self.metrics = Relay(loop, lends=settings.poll_ms > 0), Metrics()
+        self.scheduler = Scheduler(settings, self.relay, lambda: self._connections == 1, self._deliver, on_fault)
         self.policy: Policy | None = None
         self.loaded: asyncio.Future[None] = loop.create_future()
         self.stopping = False
@@ -161,11 +163,6 @@ class Service:
             self.metrics.late.inc()
 
     def _deliver(self, jobs: list[Job], outcomes: list[Outcome]) -> None:
-        for index, job in enumerate(jobs):
-            try:
-                job.respond(outcomes[index])
-            except Exception as error:  # One robot's reply must not stop the thread that serves them all.
-                outcomes[index] = outcomes[index]._replace(result=InstanterError(f"no reply could be sent: {error}"))
         with suppress(RuntimeError):  # The loop has closed, if a batch outlasted the drain.
             self._loop.call_soon_threadsafe(self._wake, [job.done for job in jobs], outcomes)
 

@@ -22,6 +22,8 @@ class Settings:
     """A peer that answers no ping, or takes no reply, for this long is dropped."""
     drain_s: float = 25
     """How long a stop waits for the requests that were accepted."""
+    poll_ms: float = 0
+    """Above 0, the inference thread reads a lone robot's requests itself, and polls for this long after each reply."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.host, str) or not self.host:
@@ -36,6 +38,8 @@ class Settings:
         for name in ("max_message_mb", "silence_s", "drain_s"):
             if not isinstance(value := getattr(self, name), int | float) or not 0 < value < math.inf:
                 raise InputError(f"{name}: expected a positive number, found {value!r}")
+        if not isinstance(self.poll_ms, int | float) or not 0 <= self.poll_ms < math.inf:
+            raise InputError(f"poll_ms: expected a number from 0 up, found {self.poll_ms!r}")
 
     @property
     def max_message_bytes(self) -> int:
