@@ -75,7 +75,7 @@ def test_full_size_fits_in_six_gigabytes_and_repeats_bit_for_bit(portable, monke
     release_memory()
     before = torch.cuda.memory_reserved()
     policy = load_policy(pipeline, arch, "fp8", calibration=calibration)
-    assert torch.cuda.memory_reserved() - before < 5.2e9  # The CUDA context takes 0.7 more.
+    assert torch.cuda.memory_reserved() - before < 5.1e9  # The CUDA context takes 0.9 more.
     found = actions(policy, calls)
     assert rms(found - exact) <= 1.5 * rms(simulated - exact)
     for _ in range(20):
