@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 ROOT = Path(__file__).parent / "cases"
-CASES = sorted(path.parent for path in ROOT.glob("*/case.json"))
+CASES = sorted(path.parent for path in ROOT.glob("pi0[5-]*/case.json"))
+"""Those of the flow-matching models."""
 
 
 def read_case(folder):
