@@ -25,6 +25,7 @@ def pytest_configure(config):
     environment.setenv("PYTHONUSERBASE", site.getuserbase())
     environment.setenv("HOME", home.name)
     environment.setenv("HF_HUB_OFFLINE", "1")
+    environment.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes most of a GPU.
     if "TRITON_CACHE_DIR" not in os.environ:
         environment.setenv("TRITON_CACHE_DIR", str(config.rootpath / ".triton_cache"))
     if not torch.cuda.is_available():

@@ -161,5 +161,5 @@ def _cause(error: Exception) -> str:
     return str(error) if isinstance(error, InstanterError) else f"{type(error).__name__}: {error}"
 
 
-register_model("pi0", "instanter.models.pi.pipeline:Pi0Pipeline")
-register_model("pi05", "instanter.models.pi.pipeline:Pi05Pipeline")
+register_model("pi0", "instanter.models.pi.pipeline:Pi0Pipeline", frameworks=FRAMEWORKS)
+register_model("pi05", "instanter.models.pi.pipeline:Pi05Pipeline", frameworks=FRAMEWORKS)

@@ -73,6 +73,7 @@ def load_model(
     precision = resolve_precision(precision, arch)
     calibrated = open_calibration(calibration, precision, jacobian)
     require_calibration(precision, calibrated)
+    kind = _policy_class(framework)
     _, pipeline = open_pipeline(checkpoint, config, framework, arch, options)
     prepare(pipeline)
     recorder = None if record is None else Recorder(record, int(record_limit_mb * 1e6))
@@ -85,6 +86,7 @@ def load_model(
         max_batch=max_batch,
         jacobian=jacobian,
         recorder=recorder,
+        kind=kind,
     )
 
 
@@ -99,6 +101,7 @@ def load_policy(
     max_batch: int = 1,
     jacobian: bool = False,
     recorder: Recorder | None = None,
+    kind: type[Policy] = Policy,
 ) -> Policy:
     """With `plain`, the model stays unbound even where kernels could run it."""
     require_calibration(precision, calibration)
@@ -139,10 +142,18 @@ def load_policy(
         torch.cuda.empty_cache()
         gigabytes = torch.cuda.memory_reserved() / 1e9
         logger.info("%s is ready on %s in %s, in %.1f GB", pipeline.config, arch, precision, gigabytes)
-    return Policy(processor, engine, fingerprint, recorder)
+    return kind(processor, engine, fingerprint, recorder)
 
 
 def release_memory() -> None:
     """Give the memory of policies that were dropped back to the GPU."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def _policy_class(framework: str) -> type[Policy]:
+    if framework != "jax":
+        return Policy
+    from instanter.runtime.jax_policy import JaxPolicy  # JAX is an extra.
+
+    return JaxPolicy

@@ -1,0 +1,75 @@
+import sys
+
+import numpy as np
+import pytest
+
+import instanter
+from instanter.client import connect
+from instanter.serve import running
+from tests.golden import ROOT, calls, load_options, read_case
+
+jax = pytest.importorskip("jax")
+CASE = ROOT / "pi05-openpi-torch-libero"
+CALL, EXPECTED = next(calls(CASE))
+PROMPT, TOLERANCE = CALL["prompt"], read_case(CASE)["tolerance_exact_resize"]
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return instanter.load_model(CASE / "checkpoint", framework="jax", hardware="cpu", **load_options(CASE))
+
+
+@pytest.fixture
+def arrays():
+    return jax.device_put({name: CALL[name] for name in ("images", "state", "noise")})
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_jax_arrays_give_the_training_stacks_actions_and_later_calls_leave_them(policy, arrays, transform):
+    predict = transform(lambda arrays: policy.predict(prompt=PROMPT, **arrays))
+    first, other = predict(arrays), predict(arrays | {"noise": -arrays["noise"]})
+    assert isinstance(first, jax.Array) and first.dtype == np.float32
+    assert np.abs(first - EXPECTED).max() <= TOLERANCE < np.abs(other - EXPECTED).max()
+
+
+def test_a_seed_may_be_traced(policy, arrays):
+    predict = jax.jit(lambda images, seed: policy.predict(images, PROMPT, CALL["state"], seed=seed))
+    for seed in (3, 4):
+        alone = policy.predict(CALL["images"], PROMPT, CALL["state"], seed=seed)
+        np.testing.assert_array_equal(predict(arrays["images"], seed), alone)
+
+
+def test_under_jit_each_run_has_fresh_noise_even_if_all_else_is_constant(policy):
+    predict = jax.jit(lambda: policy.predict(CALL["images"], PROMPT, CALL["state"]))
+    assert not np.array_equal(predict(), predict())
+
+
+def test_bfloat16_is_widened(policy, arrays):
+    noise = arrays["noise"].astype(jax.numpy.bfloat16)
+    narrow, wide = (policy.predict(**CALL | {"noise": each}) for each in (noise, noise.astype(np.float32)))
+    np.testing.assert_array_equal(narrow, wide)
+
+
+def test_bad_input_is_named_eagerly_and_under_jit(policy, arrays):
+    def predict(frame):
+        return policy.predict({"roof": frame}, PROMPT, CALL["state"])
+
+    frame = next(iter(arrays["images"].values()))
+    with pytest.raises(instanter.InputError, match="roof"):
+        predict(frame)
+    with pytest.raises(Exception, match=r"(?s)InputError.*roof"):
+        jax.jit(predict)(frame).block_until_ready()
+    again = jax.jit(lambda arrays: policy.predict(prompt=PROMPT, **arrays))(arrays)
+    assert np.abs(again - EXPECTED).max() <= TOLERANCE
+
+
+def test_it_can_be_served(policy):
+    with running(policy) as url, connect(url) as robot:
+        assert np.abs(robot.predict(**CALL) - EXPECTED).max() <= TOLERANCE
+
+
+def test_without_jax_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", None)
+    monkeypatch.delitem(sys.modules, "instanter.runtime.jax_policy", raising=False)
+    with pytest.raises(instanter.InputError, match=r"instanter\[jax\]"):
+        instanter.load_model(CASE / "checkpoint", framework="jax", hardware="cpu", **load_options(CASE))
