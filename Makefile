@@ -9,9 +9,10 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 demo: $(VENV)/.installed
 	$(BIN)/instanter demo
 
-# Tests on a GPU run one at a time, since they measure its time and memory.
+# Tests on a GPU run one at a time, since they measure its time and memory. Elsewhere workers steal, or one is left
+# compiling for every GPU alone.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(if $(GPU),,--numprocesses auto --maxprocesses 4) $(ARGS)
+	$(BIN)/python -m pytest $(if $(GPU),,--numprocesses auto --maxprocesses 4 --dist worksteal) $(ARGS)
 
 # Trained weights for the FP8 tests, 600 MB. Without them those tests are skipped.
 models: $(VENV)/.installed-dev
