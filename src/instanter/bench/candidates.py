@@ -16,6 +16,9 @@ from instanter.kernels.target import Target
 
 logger = logging.getLogger(__name__)
 
+ALLOWED = 0.01
+"""Stricter than the check at load: dropping a candidate costs little, and refusing to start costs much."""
+
 Candidates = dict[str, tuple[Site, list[Choice]]]
 """For a table's key, a site that has it and the choices for it."""
 
@@ -67,7 +70,7 @@ def _workers() -> int:
 def correct(target: Target, site: Site, choices: list[Choice], precision: str) -> list[Choice]:
     """A fast wrong kernel must not win. If none is right, that is the error."""
     try:
-        check(target, site, choices, precision)
+        check(target, site, choices, precision, ALLOWED)
         return choices
     except HardwareError:
         kept = [choice for choice in choices if _passes(target, site, choice, precision)]
@@ -78,7 +81,7 @@ def correct(target: Target, site: Site, choices: list[Choice], precision: str) -
 
 def _passes(target: Target, site: Site, choice: Choice, precision: str) -> bool:
     try:
-        check(target, site, [choice], precision)
+        check(target, site, [choice], precision, ALLOWED)
     except HardwareError:
         logger.warning("%s: %s gives wrong results, and is left out", site.key, dict(choice.tiling))
         return False

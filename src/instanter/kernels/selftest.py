@@ -21,7 +21,7 @@ ROUNDING = 1 / 16
 
 
 @torch.no_grad()
-def check(target: Target, site: Site, choices: list[Choice], precision: str) -> None:
+def check(target: Target, site: Site, choices: list[Choice], precision: str, allowed: float = ALLOWED) -> None:
     """Run each choice on random weights and inputs, for a reader of the given precision."""
     op, args, keywords = site.example("cuda", torch.bfloat16)
     plain = settle(op(*args, **keywords)).float()
@@ -29,7 +29,7 @@ def check(target: Target, site: Site, choices: list[Choice], precision: str) -> 
         assert choice.implementation is not None
         result = choice.implementation.run(target, choice.tiling, op, *args, **keywords)
         found, rounded = as_read(result, plain.device, precision)
-        _compare(f"{site.key}: {choice.implementation.name} with {dict(choice.tiling)}", found, plain, rounded)
+        _compare(f"{site.key}: {choice.implementation.name} with {dict(choice.tiling)}", found, plain, rounded, allowed)
 
 
 @torch.no_grad()
@@ -49,9 +49,9 @@ def check_sum(
     _compare(f"{site.key}: a sum of {terms.parts}", pending.value(), total, False)
 
 
-def _compare(what: str, found: Tensor, plain: Tensor, rounded: bool) -> None:
+def _compare(what: str, found: Tensor, plain: Tensor, rounded: bool, allowed: float = ALLOWED) -> None:
     error = ((found - plain).norm() / plain.norm()).item()
-    if not error < ALLOWED + rounded * ROUNDING:
+    if not error < allowed + rounded * ROUNDING:
         raise HardwareError(
             f"{what} gives wrong results on this GPU, off by {error:.0%}. Another version of Triton, or the tilings "
             "that `instanter bench --tune` finds, may avoid that"
