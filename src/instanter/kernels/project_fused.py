@@ -27,6 +27,11 @@ def programs(site: ProjectSite, rows: int, columns: int, splits: int) -> int:
     return cdiv(site.rows, rows) * cdiv(site.weight_rows, columns) * splits
 
 
+def residents(rows: int, columns: int, stages: int) -> int:
+    """How many programs of a tall tiling share a multiprocessor, as its shared memory allows."""
+    return 2 if stages * (rows + columns) <= 768 else 1
+
+
 def least_fill(site: ProjectSite) -> float:
     """The share of the multiprocessors below which a tiling of many rows is not worth timing."""
     return 0.7 if site.residual and site.inputs >= 4096 else 0.45

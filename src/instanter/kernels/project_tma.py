@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from instanter.kernels.chain import START
 from instanter.kernels.implementation import Tiling
 from instanter.kernels.matmul_tma import matmul_tma
-from instanter.kernels.project_fused import FusedProject, Grid, admitting, least_fill, programs
+from instanter.kernels.project_fused import FusedProject, Grid, admitting, least_fill, programs, residents
 from instanter.kernels.sites import ProjectSite
 from instanter.kernels.target import Target
 from instanter.ops import Project
@@ -58,10 +58,8 @@ class TmaProject(FusedProject):
         ]
         for (rows, columns, stages, warps), splits in product(shapes, (1, 2, 3, 4, 5, 6) if site.residual else (1,)):
             waves = programs(site, rows, columns, splits) / target.multiprocessors
-            resident = 2 if stages * (rows + columns) <= 768 else 1
-            if (
-                least_fill(site) if splits == 1 else 0.7
-            ) * resident <= waves <= resident and site.inputs >= 4 * splits * depth:
+            resident, fill = residents(rows, columns, stages), least_fill(site) if splits == 1 else 0.7
+            if fill * resident <= waves <= resident and site.inputs >= 4 * splits * depth:
                 tilings.append(_tiling(rows, columns, depth, splits, stages, warps))
             elif splits == 1 and waves > resident and rows == 128:
                 tilings.append(_tiling(rows, columns, depth, 1, stages, warps, persistent=int(resident == 1)))

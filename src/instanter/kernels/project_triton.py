@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 from instanter.kernels.chain import START
 from instanter.kernels.implementation import Tiling
 from instanter.kernels.matmul import matmul
-from instanter.kernels.project_fused import FusedProject, Grid, admitting, least_fill, programs
+from instanter.kernels.project_fused import FusedProject, Grid, admitting, least_fill, programs, residents
 from instanter.kernels.sites import ProjectSite, size_class
 from instanter.kernels.target import Target
 from instanter.ops import Project
@@ -26,8 +26,8 @@ def _for_many_rows(site: ProjectSite, target: Target) -> Iterator[Tiling]:
     """Large tiles. Split or narrow ones are worth timing only if they run as one wave."""
     shapes = [(64, 64, 6, 4), (64, 128, 4, 4), (128, 64, 6, 4), (128, 128, 3, 4), (128, 128, 5, 8), (128, 256, 4, 8)]
     for (rows, columns, stages, warps), splits in product(shapes, (1, 2, 3, 4) if site.residual else (1,)):
-        count, resident = programs(site, rows, columns, splits), 2 if stages * (rows + columns) <= 768 else 1
-        waves = count / target.multiprocessors
+        waves = programs(site, rows, columns, splits) / target.multiprocessors
+        resident = residents(rows, columns, stages)
         if least_fill(site) <= waves <= resident or (splits == 1 and waves > resident and rows * columns > 8192):
             yield admitting(site, _tiling(rows, columns, 128 // site.value_bytes, splits, stages, warps))
 

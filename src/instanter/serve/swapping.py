@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import threading
 import time
@@ -88,7 +87,6 @@ def _check_same_contract(old: PolicySpec, new: PolicySpec) -> None:
 
 
 def _release_memory() -> None:
-    import torch
+    from instanter.runtime.loading import release_memory
 
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory()
