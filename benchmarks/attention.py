@@ -7,10 +7,13 @@ float64 on a sample of its queries, and may err at most twice as much as plain P
 """
 
 import argparse
+import random
 import statistics
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
+from itertools import permutations
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -65,13 +68,16 @@ def random_heads(*tokens: int) -> tuple[Tensor, ...]:
 
 
 def take_turns(calls: dict[str, Callable[[], object]], count: int = 1, rounds: int = 8) -> dict[str, float]:
-    """Each graph holds `count` calls. A GPU slows as it warms, so no call is timed all at once, or always first."""
+    """Each graph holds `count` calls. At its power limit, a GPU's clock turns on what ran just before, by more than the
+    margin that is judged. So the calls take turns in every order, and each time is a mean over those."""
     clocks = {
         name: graph_clock(lambda call=call: any(call() is None for _ in range(count))) for name, call in calls.items()
     }
-    orders = (list(calls)[:: -1 if turn % 2 else 1] for turn in range(rounds))
+    orders = list(permutations(calls))
+    orders *= ceil(rounds / len(orders))
+    random.Random(0).shuffle(orders)
     times = [{name: clocks[name](3) / count for name in order} for order in orders]
-    return {name: round(statistics.median(each[name] for each in times), 4) for name in calls}
+    return {name: round(statistics.mean(each[name] for each in times), 4) for name in calls}
 
 
 def tiled_flex(near: Neighbourhood, *tensors: Tensor) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
@@ -122,7 +128,7 @@ def dense(options: argparse.Namespace) -> Iterator[Row]:
         willing = [name for name, reason in explain(*tensors, **mask).items() if not reason and name != "reference"]
         calls = {name or "front end": partial(attention, *tensors, **mask, backend=name) for name in (None, *willing)}
         verdicts = {name: sample.judge(call()) for name, call in calls.items()}
-        times = take_turns(calls, count=max(1, min(50, 2**28 // tokens**2)))
+        times = take_turns(calls, count=max(1, min(50, 2**28 // tokens**2)), rounds=48)
         wrong = [name for name, verdict in verdicts.items() if not verdict["right"]]
         row = {"work": f"dense {tokens}", "chosen": willing[0], "ms": times, "wrong": wrong}
         yield row | {"meets_target": times["front end"] <= DENSE_MARGIN * min(times.values()) and not wrong}

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from math import inf
 from typing import Any
 from unittest.mock import patch
 
@@ -19,6 +20,7 @@ import torch
 from benchmarks.generated_language import MODELS, GeneratedLanguage, shallow
 from benchmarks.language_errors import errors, trace
 from benchmarks.rows import Row, failure, show_all
+from benchmarks.smaller_gpu import within
 from instanter import LanguageModel
 from instanter.bench.timing import call_times, summary
 from instanter.hardware import detect_arch
@@ -32,6 +34,8 @@ PICTURE, PICTURE_PROMPT = (1088, 1472), 1581
 """The picture makes 1,564 tokens."""
 SPARE_BYTES = 2e9
 """Allowed beyond the weights and the cache."""
+MOST_GB = {("35b", "nvfp4"): 31}
+"""It must load and run on an RTX 5090, where the CUDA context takes about 1 GB of the 32."""
 _RANDOM = np.random.default_rng(0)
 
 
@@ -102,15 +106,16 @@ def sizes_of(name: str, depth: int | None) -> LanguageConfig:
 def measure(case: str, figures: Collection[str], depth: int | None = None) -> Iterator[Row]:
     (name, stored, *draft), arch, start = case.split(":"), detect_arch(), time.perf_counter()
     pipeline = GeneratedLanguage(replace(sizes_of(name, depth), draft=bool(draft)), stored)
-    model = load_language_model(pipeline, arch, "bf16")
-    ready = {"ready_s": round(time.perf_counter() - start, 1), "held_gb": round(torch.cuda.memory_reserved() / 1e9, 2)}
-    yield {"case": case, "layers": pipeline.sizes.text.depth, **ready}
-    for figure in (each for each in _MEASURES if each in figures):
-        try:
-            row = _MEASURES[figure](model)
-        except Exception as error:
-            row = {"failed": failure(error)}
-        yield {"case": case, "figure": figure, **row}
+    with within(MOST_GB.get((name, stored), inf)):
+        model = load_language_model(pipeline, arch, "bf16")
+        ready, held = round(time.perf_counter() - start, 1), round(torch.cuda.memory_reserved() / 1e9, 2)
+        yield {"case": case, "layers": pipeline.sizes.text.depth, "ready_s": ready, "held_gb": held}
+        for figure in (each for each in _MEASURES if each in figures):
+            try:
+                row = _MEASURES[figure](model)
+            except Exception as error:
+                row = {"failed": failure(error)}
+            yield {"case": case, "figure": figure, **row}
     if "error" in figures:
         tuned = trace(model, np.random.default_rng(0).integers(0, model.spec.vocabulary, 256), 16)
         del model

@@ -14,7 +14,6 @@ import copy
 import math
 import sys
 import time
-from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from itertools import product
@@ -28,6 +27,7 @@ from benchmarks import video_cosmos3, video_wan
 from benchmarks.generated_cosmos3 import GeneratedCosmos3
 from benchmarks.generated_video import GeneratedWan, drawn
 from benchmarks.rows import failure, show, show_all
+from benchmarks.smaller_gpu import within
 from instanter.bench.timing import call_times, summary
 from instanter.hardware import detect_arch
 from instanter.kernels.target import Target
@@ -145,17 +145,6 @@ def loaded(name, precision, **memory):
     weights = pipeline.text_weights
     pipeline.text_weights = lambda: ((key, each.bfloat16()) for key, each in weights())
     return load_video_model(pipeline, detect_arch(), precision, Memory(**memory))
-
-
-@contextmanager
-def within(gigabytes):
-    """As on a GPU of that size, where PyTorch gives back the memory that it has cached before it runs out."""
-    torch.cuda.set_per_process_memory_fraction(min(1.0, gigabytes * 1e9 / torch.cuda.mem_get_info()[1]))
-    torch.cuda.reset_peak_memory_stats()
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def clips(name, precision, steps):

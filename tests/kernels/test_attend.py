@@ -19,6 +19,8 @@ SITES = {
     "causal": AttendSite(2, 70, 4, 2, 16, causal=CAUSAL),
     "causal ending": AttendSite(2, 45, 4, 1, 16, padded=True, causal=3),
     "causal after a context": AttendSite(1, 9, 2, 1, 16, slots=40, causal=CAUSAL, fixed=True),
+    "a chunk after a context": AttendSite(2, 150, 2, 1, 16, slots=50, padded=True, causal=CAUSAL),
+    "causal ending after a context": AttendSite(2, 45, 4, 1, 16, slots=50, padded=True, causal=20),
     "context alone": AttendSite(2, 41, 2, 2, 48, slots=70, fixed=True, own=False),
 }
 TILE = {"rows": 32, "keys": 32, "tiles": 0, "stages": 2, "warps": 4, "tma": 0, "admits": 0}

@@ -20,6 +20,9 @@ from instanter.kernels.target import Target
 from instanter.ops import Deferred, Modulation, Norm, Project, Stream, settle
 from instanter.ops.project import groups_in
 
+_PREFETCHERS = tl.constexpr(64)
+"""How many rows prefetch the vectors that all share. Requests for one line queue at one slice of L2."""
+
 
 @triton.jit(do_not_specialize=["rows", "gate_span", "modulation_span"])
 def _stream(
@@ -60,12 +63,13 @@ def _stream(
         norm_bias = tl.load(bias + column, inside, 0).to(tl.float32)
     if gains is not None:
         gain = tl.load(gains + column, inside, 0)
-    lines = tl.minimum(tl.arange(0, (BLOCK + 31) // 32) * 32, WIDTH - 1)
-    if gate is not None:
-        prefetch(gate + lines, CHAINED)
-    if scale is not None:
-        prefetch(scale + lines, CHAINED)
-        prefetch(shift + lines, CHAINED)
+    if tl.program_id(0) < _PREFETCHERS:
+        lines = tl.minimum(tl.arange(0, (BLOCK + 31) // 32) * 32, WIDTH - 1)
+        if gate is not None:
+            prefetch(gate + lines, CHAINED)
+        if scale is not None:
+            prefetch(scale + lines, CHAINED)
+            prefetch(shift + lines, CHAINED)
     await_inputs(CHAINED)
 
     x = tl.load(base + at, inside, 0).to(tl.float32)

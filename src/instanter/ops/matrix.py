@@ -11,6 +11,8 @@ from instanter.ops.rotary import Rotation
 from instanter.ops.stream import Stream, settle
 
 NVFP4_BLOCK = 16
+_UNPACKED = 1 << 26
+"""The most weights that are unpacked at once. Each takes 16 bytes of scratch, and a head can have 500 million."""
 
 
 class Storage(NamedTuple):
@@ -77,7 +79,19 @@ class Matrix(nn.Module):
             for each in (self.values, self.blocks, self.row_scales)
         )
         assert values is not None
-        return unpack(self.storage, values, blocks, row_scales).to(dtype)
+        (rows, columns), tall = self.shape[-2:], self.storage.block[0] if self.storage.block else 1
+        if self.storage == DENSE or rows <= (band := max(1, _UNPACKED // (columns * tall)) * tall):
+            return unpack(self.storage, values, blocks, row_scales).to(dtype)
+        weights = values.new_empty(*values.shape[:-1], columns, dtype=dtype)
+        for top in range(0, rows, band):
+            part = slice(top, top + band)
+            weights[..., part, :] = unpack(
+                self.storage,
+                values[..., part, :],
+                None if blocks is None else blocks[..., top // tall : (top + band) // tall, :],
+                None if row_scales is None else row_scales[..., part],
+            )
+        return weights
 
 
 def unpack(storage: Storage, values: Tensor, blocks: Tensor | None, row_scales: Tensor | None) -> Tensor:

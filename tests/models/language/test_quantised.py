@@ -276,6 +276,12 @@ def test_the_quantiser_takes_the_nearest_code_whatever_its_pieces(monkeypatch, s
     assert_same(found := dequantise(whole, torch.float32), unpack(*whole))
     assert whole.is_finite() and (found[2].abs().max() / weights[2].abs().max() - 1).abs() < 1e-6
 
+    matrix = Matrix(*weights.shape, storage=storage)
+    matrix.load_state_dict(whole.tensors())
+    monkeypatch.setattr("instanter.ops.matrix._UNPACKED", 300)
+    assert torch.equal(matrix.unpacked(torch.float32), found)
+    assert torch.equal(matrix.unpacked(torch.bfloat16, 2), found[2].bfloat16())
+
     codes = [17 * code for code in range(16)] if storage.format == "nvfp4" else {*range(255)} - {127}
     rivals = torch.stack([unpack(storage, torch.full_like(whole.values, code), *whole[2:]) for code in codes])
     assert ((found - weights).abs() <= (rivals - weights).abs().amin(0) + 1e-6 * weights.abs()).all()

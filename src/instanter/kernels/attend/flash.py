@@ -88,10 +88,12 @@ def flash(
     admit_at(READY, admits, CHAINED)
 
     own_end = tokens if lengths is None else tl.load(lengths + sample).to(tl.int32)
+    if CAUSAL > 0 and k is not None:  # The context follows the last of the own keys that any of these rows sees.
+        first_causal = own_end - CAUSAL
+        own_end = tl.minimum(own_end, tl.maximum(first_causal, tl.cdiv((tl.program_id(0) + 1) * ROWS, GROUP)))
+        own_slots = own_end
     if context_k is not None:
         end = own_slots + (filled if FIXED else tl.load(context_lengths + sample)).to(tl.int32)
-    elif CAUSAL > 0:
-        end = tl.minimum(own_end, tl.maximum(own_end - CAUSAL, tl.cdiv((tl.program_id(0) + 1) * ROWS, GROUP)))
     else:
         end = own_end
     q_rows = q + (sample * tokens + token) * Q_STRIDE + query_head * SIZE
@@ -119,9 +121,9 @@ def flash(
             else:
                 k_rows, v_rows, has_key = k + own + key * KV_STRIDE, v + own + key * KV_STRIDE, key < own_end
             if k is not None and context_k is not None:
-                k_rows = tl.where(key < tokens, k_rows, context_k + at)
-                v_rows = tl.where(key < tokens, v_rows, context_v + at)
-                has_key = has_key | ((key >= tokens) & (key < end))
+                k_rows = tl.where(key < own_slots, k_rows, context_k + at)
+                v_rows = tl.where(key < own_slots, v_rows, context_v + at)
+                has_key = has_key | ((key >= own_slots) & (key < end))
             k_main, v_main = _load(k_rows, has_key, 0, MAIN, SIZE), _load(v_rows, has_key, 0, MAIN, SIZE)
         scores = tl.dot(q_main, tl.trans(k_main))
         if TAIL > 0:
@@ -129,8 +131,8 @@ def flash(
         visible = has_key[None, :]
         if LEADING > 0:
             visible = visible & ((token >= LEADING)[:, None] | ((key < LEADING) | (key >= own_slots))[None, :])
-        if CAUSAL > 0:
-            open_to_all = (key < own_end - CAUSAL) | (key >= own_slots)
+        if CAUSAL > 0 and k is not None:
+            open_to_all = (key < first_causal) | (key >= own_slots)
             visible = visible & ((key[None, :] <= token[:, None]) | open_to_all[None, :])
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
