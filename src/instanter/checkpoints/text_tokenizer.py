@@ -23,6 +23,8 @@ class TextTokenizer:
     """From `tokenizer.json`, or else from Qwen's `vocab.json` and `merges.txt`, with the added tokens beside them."""
 
     def __init__(self, folder: Path) -> None:
+        if not holds_tokenizer(folder):
+            raise CheckpointError(f"expected tokenizer.json, or vocab.json and merges.txt, in {folder}")
         self.folder, self.settings = folder, optional_object(folder / "tokenizer_config.json")
         try:
             self.model = _whole(folder) if (folder / "tokenizer.json").exists() else _from_parts(folder)
@@ -41,6 +43,12 @@ class TextTokenizer:
     def rows(self) -> int:
         """Those that an embedding table needs for it. Read it before adding tokens."""
         return int(max(self.model.get_vocab().values(), default=-1)) + 1
+
+    def check_fits(self, rows: int, advice: str = "") -> None:
+        """`rows` are the embedding table's."""
+        if self.rows > rows:
+            sizes = f"has {self.rows} tokens, but the embedding table has {rows} rows"
+            raise CheckpointError(f"the tokenizer in {self.folder} {sizes}{advice and '. '}{advice}")
 
     def _add(self, described: Mapping[str, Any], listed: Mapping[str, int]) -> None:
         from tokenizers import AddedToken

@@ -9,7 +9,7 @@ import numpy as np
 
 from instanter.checkpoints.chat_template import ChatTemplate
 from instanter.checkpoints.markers import Markers
-from instanter.checkpoints.text_tokenizer import TextTokenizer, holds_tokenizer, optional_object
+from instanter.checkpoints.text_tokenizer import TextTokenizer, optional_object
 from instanter.errors import CheckpointError, InputError
 from instanter.models.video.contract import Clip, VideoProcessor
 
@@ -34,14 +34,9 @@ class Cosmos3Processor(VideoProcessor):
     """`rows` are the embedding table's, and `limit` is the most tokens of a prompt."""
 
     def __init__(self, folder: Path, rows: int, limit: int, conventions: Conventions, *, system: bool) -> None:
-        if not holds_tokenizer(folder):
-            raise CheckpointError(f"expected tokenizer.json, or vocab.json and merges.txt, in {folder}")
         self._tokenizer, self._template = TextTokenizer(folder), ChatTemplate(folder)
         self._limit, self._conventions, self._system = limit, conventions, system
-        if (size := self._tokenizer.rows) > rows:
-            raise CheckpointError(
-                f"the tokenizer in {folder} has {size} tokens, but the embedding table has {rows} rows"
-            )
+        self._tokenizer.check_fits(rows)
         settings = optional_object(folder / "special_tokens_map.json") | self._tokenizer.settings
         self._named = {
             name: text

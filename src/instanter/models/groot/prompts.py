@@ -13,6 +13,7 @@ from instanter.checkpoints.markers import Markers
 from instanter.checkpoints.text_tokenizer import TextTokenizer
 from instanter.errors import CheckpointError, InputError
 from instanter.models.groot.layout import token_table
+from instanter.models.text import check_unicode
 
 TEXT_TOKENS = 256
 """The most tokens besides the pictures', the chat's own included."""
@@ -67,10 +68,7 @@ class Prompts:
 
     def _tokenise(self, task: str) -> list[int]:
         """With one token for each picture."""
-        try:
-            task.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid Unicode: {error}") from None
+        check_unicode(task)
         task = _PUNCTUATION.sub("", task.lower()) if self._formalise else task
         ids = self._markers.encode(self._chat(self._markers.swap(task)))
         if (found := ids.count(self.picture_id)) != self._pictures:

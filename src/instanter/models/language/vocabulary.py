@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import decoders, pre_tokenizers
 
 from instanter.checkpoints.markers import Markers
-from instanter.checkpoints.text_tokenizer import TextTokenizer, holds_tokenizer, optional_object, qwen_splitter
+from instanter.checkpoints.text_tokenizer import TextTokenizer, optional_object, qwen_splitter
 from instanter.errors import CheckpointError
 
 _NAMED = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -25,15 +25,9 @@ _BYTES = {256 + index: byte for index, byte in enumerate(sorted(set(range(256)) 
 class Vocabulary:
     def __init__(self, folder: Path, rows: int, reserved: Sequence[str] = ()) -> None:
         """`rows` are the embedding table's. The tokens in `reserved` are special whatever the files say."""
-        if not holds_tokenizer(folder):
-            raise CheckpointError(f"expected tokenizer.json, or vocab.json and merges.txt, in {folder}")
         tokenizer = TextTokenizer(folder)
         self._model = model = tokenizer.model
-        if (size := tokenizer.rows) > rows:
-            raise CheckpointError(
-                f"the tokenizer in {folder} has {size} tokens, but the embedding table has {rows} rows. "
-                "Pass tokenizer= with the one that the model was trained with"
-            )
+        tokenizer.check_fits(rows, "Pass tokenizer= with the one that the model was trained with")
         settings = optional_object(folder / "special_tokens_map.json") | tokenizer.settings
         self.named = {name: text for name in _NAMED if (text := _content(settings.get(name)))}
         """Such as `bos_token`, for templates."""

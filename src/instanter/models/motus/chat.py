@@ -10,6 +10,7 @@ from instanter.checkpoints.markers import Markers
 from instanter.checkpoints.text_tokenizer import TextTokenizer, holds_tokenizer
 from instanter.errors import CheckpointError, InputError
 from instanter.models.groot.layout import token_table
+from instanter.models.text import check_unicode
 
 INSTRUCTION_TOKENS = 128
 """The most that a prompt may add to its prefix. Each 16 cost a graph."""
@@ -48,10 +49,7 @@ class Chat:
         return table.copy()
 
     def _new_table(self, text: str, what: str) -> np.ndarray:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"{what} is not valid Unicode: {error}") from None
+        check_unicode(text, what)
         content = [{"type": "text", "text": self._markers.swap(text)}, {"type": "image", "image": ""}]
         ids = self._markers.encode(self._template.render([{"role": "user", "content": content}]))
         if (found := ids.count(self._picture)) != 1:

@@ -12,6 +12,7 @@ from instanter.errors import CheckpointError, InputError
 from instanter.models.pi.config import Backbone, PiConfig
 from instanter.models.pi.prompts import PromptFormat
 from instanter.models.pipeline import Frames, Observation, Processor
+from instanter.models.text import check_unicode
 from instanter.robots.frames import Cameras
 from instanter.robots.joints import Joints
 from instanter.robots.letterbox import Letterbox
@@ -111,10 +112,7 @@ class PaliGemmaProcessor(Processor):
             raise InputError(f"the prompt must be a string, got {type(task).__name__} {task!r:.60}")
         if len(task) > _LONGEST_PIECE * limit:
             raise InputError(f"the prompt has {len(task)} characters, far past the limit of {limit} tokens")
-        try:
-            task.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid Unicode: {error}") from None
+        check_unicode(task)
         tokens = self._setup.prompt.tokens(self._tokenizer, str(task), state)
         if len(tokens) > limit:
             counted = "with the state" if self._setup.prompt.has_state else "in all"

@@ -10,6 +10,7 @@ import numpy as np
 
 from instanter.errors import CheckpointError, InputError
 from instanter.models.options import Written
+from instanter.models.text import check_unicode
 from instanter.models.video.t5_files import T5Files, T5Prompts
 from instanter.models.world.embeddings import HOW_TO_EMBED, embeddings_file, read_embeddings
 
@@ -65,10 +66,7 @@ class Prompts:
         if not isinstance(prompt, str):
             found = "none" if prompt is None else f"{type(prompt).__name__} {prompt!r:.60}"
             raise InputError(f"this policy needs a prompt as a string, got {found}")
-        try:
-            prompt.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"prompt is not valid Unicode: {error}") from None
+        check_unicode(prompt)
         text = self.prefix + prompt
         if text in self.stored:
             return text
