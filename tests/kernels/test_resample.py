@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from instanter.errors import HardwareError
-from instanter.robots.groot_pictures import GrootPictures, SquashedPictures
+from instanter.robots.groot.pictures import GrootPictures, SquashedPictures
 from instanter.robots.letterbox import Letterbox
 from instanter.robots.resizing import Resizing
 from instanter.runtime import frames as frames_module

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from instanter.errors import CheckpointError, InputError
-from instanter.robots.groot_pictures import GrootPictures, SquashedPictures
+from instanter.robots.groot.pictures import GrootPictures, SquashedPictures
 from tests.robots.test_filters import by_opencv, by_pillow, by_torch, noise
 
 EAGLE = {"multiple": 28, "bicubic": "pillow", "least_pixels": 4 * 28**2, "most_pixels": 4096 * 28**2}

@@ -49,7 +49,7 @@ def test_rows_are_found_across_row_groups_and_batches(tmp_path, monkeypatch):
     folder = copied(tmp_path, "v3.0")
     for path in folder.glob("data/*/*.parquet"):
         pyarrow.parquet.write_table(pyarrow.parquet.read_table(path), path, row_group_size=7)
-    monkeypatch.setattr("instanter.robots.dataset_files._BATCH", 2)
+    monkeypatch.setattr("instanter.robots.datasets.files._BATCH", 2)
     np.testing.assert_array_equal([each["state"] for each in read(folder)], np.load(DATASETS / "v3.0.npz")["state"])
 
 

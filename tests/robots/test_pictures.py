@@ -8,7 +8,7 @@ from PIL import ExifTags, Image
 
 from instanter.cli.files import read_picture
 from instanter.errors import InputError
-from instanter.robots import dataset_files
+from instanter.robots.datasets import files as dataset_files
 from instanter.robots.frames import Cameras
 from instanter.serve.json_body import read_frame
 

@@ -8,7 +8,7 @@ from instanter.layers.sizes import GemmaSizes, SiglipSizes
 from instanter.models.pi_fast.config import FastConfig
 from instanter.models.pi_fast.model import PiFast
 from instanter.models.reply import Reply
-from instanter.robots.action_grammar import ActionGrammar
+from instanter.robots.fast.grammar import ActionGrammar
 from instanter.runtime.decoding import Decoder
 
 VISION = SiglipSizes(width=16, depth=1, heads=2, hidden=16, patch=4, image=8)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from instanter.models.network import Network
 from instanter.ops import Context
-from instanter.robots.action_grammar import ActionGrammar
+from instanter.robots.fast.grammar import ActionGrammar
 
 
 @dataclass(frozen=True)

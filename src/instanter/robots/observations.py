@@ -6,7 +6,7 @@ from typing import Any
 
 from instanter.checkpoints.files import typed_path
 from instanter.errors import InputError
-from instanter.robots.dataset import INFO, Dataset
+from instanter.robots.datasets.reader import INFO, Dataset
 from instanter.robots.recording import read_record, record_files
 from instanter.robots.spec import PolicySpec
 

@@ -10,7 +10,7 @@ from instanter.errors import InputError, InstanterError
 from instanter.models.pipeline import Observation, Processor
 from instanter.models.reply import ReplyModel
 from instanter.ops.attend import Context, FixedContext
-from instanter.robots.action_grammar import ActionGrammar
+from instanter.robots.fast.grammar import ActionGrammar
 from instanter.robots.guidance import Guidance
 from instanter.runtime.request import starting_noise
 

@@ -6,7 +6,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from instanter.errors import InputError
-from instanter.robots.poses import poses_of, transforms_of
+from instanter.robots.groot.poses import poses_of, transforms_of
 from tests.models.groot.cases import (
     N17,
     PROCESSOR,

@@ -5,7 +5,7 @@ import pytest
 
 import instanter
 from instanter.errors import CheckpointError, InputError
-from instanter.robots.groot_pictures import SquashedPictures
+from instanter.robots.groot.pictures import SquashedPictures
 from tests.models.groot.cases import N16, N17, PROCESSOR, ROBOT, copied, first_call, opened, read, tensors_of
 
 STATISTICS, SLOTS = "checkpoint/statistics.json", "checkpoint/embodiment_id.json"

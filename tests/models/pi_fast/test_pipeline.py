@@ -7,7 +7,7 @@ from instanter import CheckpointError, InputError
 from instanter.models.pi.pipeline import Pi05Pipeline
 from instanter.models.pi_fast.dialects import openpi_dialect
 from instanter.models.pi_fast.pipeline import FastPipeline
-from instanter.robots.lerobot_steps import PREPROCESSOR
+from instanter.robots.lerobot.steps import PREPROCESSOR
 from instanter.robots.recipe import load_recipe
 from instanter.runtime.inspection import inspect_checkpoint
 from tests import weights

@@ -17,10 +17,10 @@ from instanter.models.groot.pictures import Pictures
 from instanter.models.groot.processing import Setup
 from instanter.models.groot.settings import Settings, Transformer
 from instanter.robots.frames import Cameras
-from instanter.robots.grouped_joints import GroupedJoints, at_moment
-from instanter.robots.lerobot_robot import ACTION, STATE
-from instanter.robots.lerobot_steps import POSTPROCESSOR, PREPROCESSOR, Feature, Rename, check_implemented
-from instanter.robots.modalities import Modalities, Modality
+from instanter.robots.groot.joints import GroupedJoints, at_moment
+from instanter.robots.groot.modalities import Modalities, Modality
+from instanter.robots.lerobot.robot import ACTION, STATE
+from instanter.robots.lerobot.steps import POSTPROCESSOR, PREPROCESSOR, Feature, Rename, check_implemented
 from instanter.robots.validation import validated
 
 _BASE = "nvidia/GR00T-N1.7-3B"

@@ -13,9 +13,9 @@ from instanter.models.groot.pictures import Fraction, Pictures, PictureSettings,
 from instanter.models.groot.processing import Setup
 from instanter.models.groot.settings import Settings
 from instanter.robots.frames import Cameras
-from instanter.robots.group_scales import GroupStatistics, Scale, read_statistics
-from instanter.robots.grouped_joints import ActionGroup, GroupedJoints, StateGroup
-from instanter.robots.modalities import Modalities, Modality
+from instanter.robots.groot.joints import ActionGroup, GroupedJoints, StateGroup
+from instanter.robots.groot.modalities import Modalities, Modality
+from instanter.robots.groot.scales import GroupStatistics, Scale, read_statistics
 from instanter.robots.scaling import Mode
 from instanter.robots.validation import validated
 

@@ -7,11 +7,11 @@ import numpy as np
 from instanter.checkpoints.files import read_arrays
 from instanter.errors import CheckpointError
 from instanter.models.groot.lerobot_steps import DecodeFlat, DecodeGroups, GrootSteps, Pack
-from instanter.robots.group_scales import Scale, read_statistics
-from instanter.robots.grouped_joints import ActionGroup, GroupedJoints, StateGroup
-from instanter.robots.lerobot_robot import ACTION, STATE
-from instanter.robots.lerobot_steps import Absolute, Relative
-from instanter.robots.modalities import ActionConfig
+from instanter.robots.groot.joints import ActionGroup, GroupedJoints, StateGroup
+from instanter.robots.groot.modalities import ActionConfig
+from instanter.robots.groot.scales import Scale, read_statistics
+from instanter.robots.lerobot.robot import ACTION, STATE
+from instanter.robots.lerobot.steps import Absolute, Relative
 from instanter.robots.scaling import Mode, read_pair
 
 

@@ -9,8 +9,9 @@ from instanter.checkpoints.files import read_json
 from instanter.errors import CheckpointError
 from instanter.models.groot.pictures import PictureSettings
 from instanter.models.groot.settings import COSMOS
-from instanter.robots.group_scales import GroupStatistics
-from instanter.robots.lerobot_steps import (
+from instanter.robots.groot.modalities import Modality
+from instanter.robots.groot.scales import GroupStatistics
+from instanter.robots.lerobot.steps import (
     POSTPROCESSOR,
     PREPROCESSOR,
     Absolute,
@@ -21,7 +22,6 @@ from instanter.robots.lerobot_steps import (
     Step,
     StepsFile,
 )
-from instanter.robots.modalities import Modality
 from instanter.robots.validation import validated
 
 

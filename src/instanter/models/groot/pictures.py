@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from instanter.errors import CheckpointError
-from instanter.robots.groot_pictures import GrootPictures, SquashedPictures
-from instanter.robots.modalities import Strict
+from instanter.robots.groot.modalities import Strict
+from instanter.robots.groot.pictures import GrootPictures, SquashedPictures
 from instanter.robots.resizing import Resizing, Shape
 
 Pixels = Annotated[int, Field(strict=True, gt=0, le=4096)]

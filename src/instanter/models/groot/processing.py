@@ -16,8 +16,8 @@ from instanter.models.groot.prompts import TEXT_TOKENS, Prompts
 from instanter.models.groot.settings import Settings
 from instanter.models.pipeline import Frames, Observation, Processor
 from instanter.robots.frames import Cameras
-from instanter.robots.grouped_joints import GroupedJoints
-from instanter.robots.modalities import Modalities
+from instanter.robots.groot.joints import GroupedJoints
+from instanter.robots.groot.modalities import Modalities
 from instanter.robots.spec import PolicySpec
 
 

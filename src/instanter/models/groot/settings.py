@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from instanter.checkpoints.files import read_object
 from instanter.errors import CheckpointError
 from instanter.models.groot.config import Sight
-from instanter.robots.modalities import Strict
+from instanter.robots.groot.modalities import Strict
 
 Version = Literal["groot", "groot_n17"]
 Count = Annotated[int, Field(strict=True, gt=0)]

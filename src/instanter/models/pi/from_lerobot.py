@@ -12,8 +12,8 @@ from instanter.errors import CheckpointError, InputError
 from instanter.models.pi.config import Backbone
 from instanter.models.pi.processing import Setup
 from instanter.models.pi.prompts import PromptFormat
-from instanter.robots.lerobot_robot import STATE, RobotConfig, camera_keys, find_statistics, read_cameras, read_joints
-from instanter.robots.lerobot_steps import (
+from instanter.robots.lerobot.robot import STATE, RobotConfig, camera_keys, find_statistics, read_cameras, read_joints
+from instanter.robots.lerobot.steps import (
     POSTPROCESSOR,
     PREPROCESSOR,
     FastPrompt,

@@ -13,7 +13,7 @@ from instanter.models.pi.config import Backbone
 from instanter.models.pi.from_lerobot import is_lerobot, setup_from_lerobot
 from instanter.models.pi.from_recipe import setup_from_recipe
 from instanter.models.pi.processing import Setup
-from instanter.robots.lerobot_robot import find_statistics
+from instanter.robots.lerobot.robot import find_statistics
 from instanter.robots.recipe import load_recipe
 
 

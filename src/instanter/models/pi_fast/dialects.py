@@ -9,8 +9,8 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from instanter.checkpoints.files import read_object
 from instanter.checkpoints.tokenizers import BOS
 from instanter.errors import CheckpointError
-from instanter.robots.action_source import SAVED, UNIVERSAL
-from instanter.robots.lerobot_steps import PREPROCESSOR, SavedSteps, TokenizeActions
+from instanter.robots.fast.source import SAVED, UNIVERSAL
+from instanter.robots.lerobot.steps import PREPROCESSOR, SavedSteps, TokenizeActions
 from instanter.robots.recipe import Recipe
 from instanter.robots.validation import validated
 

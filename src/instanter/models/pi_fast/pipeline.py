@@ -18,8 +18,8 @@ from instanter.models.pi_fast.model import PiFast
 from instanter.models.pi_fast.processing import FastProcessor
 from instanter.models.pipeline import Pipeline
 from instanter.models.reply import Reply
-from instanter.robots.action_grammar import ActionGrammar
-from instanter.robots.action_source import UNIVERSAL_SIZE, ActionSource
+from instanter.robots.fast.grammar import ActionGrammar
+from instanter.robots.fast.source import UNIVERSAL_SIZE, ActionSource
 from instanter.robots.recipe import load_recipe
 
 if TYPE_CHECKING:

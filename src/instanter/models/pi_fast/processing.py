@@ -13,7 +13,7 @@ from instanter.models.pi.processing import PaliGemmaProcessor, Setup
 from instanter.models.pi_fast.dialects import Dialect
 from instanter.models.pi_fast.replies import OPENING, ReplyReader
 from instanter.models.pipeline import Observation
-from instanter.robots.action_source import ActionSource
+from instanter.robots.fast.source import ActionSource
 
 _PALIGEMMA_OPENING = 3
 """The tokens of the opening in the only text tokenizer that is ever downloaded."""

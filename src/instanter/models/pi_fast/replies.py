@@ -9,7 +9,7 @@ import numpy as np
 from instanter.checkpoints.tokenizers import BOS, Tokenizer
 from instanter.errors import CheckpointError, InstanterError
 from instanter.models.pi_fast.dialects import Dialect
-from instanter.robots.action_tokens import ActionTokenizer
+from instanter.robots.fast.tokens import ActionTokenizer
 
 OPENING, BAR = "Action: ", "|"
 _EOS = 1

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from instanter.errors import InputError
-from instanter.robots.grouped_joints import at_moment
+from instanter.robots.groot.joints import at_moment
 from instanter.robots.spec import PolicySpec
 from instanter.serve.requests import Call, read_deadline
 

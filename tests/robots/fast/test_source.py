@@ -4,8 +4,8 @@ import huggingface_hub
 import pytest
 
 from instanter import CheckpointError
-from instanter.robots.action_source import ActionSource
-from instanter.robots.action_tokens import ActionTokenizer
+from instanter.robots.fast.source import ActionSource
+from instanter.robots.fast.tokens import ActionTokenizer
 from tests.golden import ROOT
 
 FILES = ROOT / "pi0fast-openpi-libero/action_tokenizer"

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from instanter.errors import CheckpointError, InputError
-from instanter.robots.group_scales import Scale
+from instanter.robots.groot.poses import WIDTHS, Form, poses_of, transforms_of
+from instanter.robots.groot.scales import Scale
 from instanter.robots.joints import Joints, numbered
-from instanter.robots.poses import WIDTHS, Form, poses_of, transforms_of
 from instanter.robots.scaling import Scaling
 
 _LARGEST = float(np.finfo(np.float32).max)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from instanter.errors import InputError
-from instanter.robots.dataset_keys import Features, camera_features, state_features
-from instanter.robots.grouped_joints import at_moment
+from instanter.robots.datasets.keys import Features, camera_features, state_features
+from instanter.robots.groot.joints import at_moment
 from instanter.robots.spec import PolicySpec
 
 MODALITY = "meta/modality.json"

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from instanter.errors import CheckpointError
-from instanter.robots.grouped_joints import at_moment
-from instanter.robots.poses import Form
+from instanter.robots.groot.joints import at_moment
+from instanter.robots.groot.poses import Form
 
 _FORMS: dict[str, Form] = {"DEFAULT": "matrix", "XYZ_ROT6D": "xyz+rot6d", "XYZ_ROTVEC": "xyz+rotvec"}
 _BY_NAME = BeforeValidator(lambda value: value.upper().replace("+", "_") if isinstance(value, str) else value)

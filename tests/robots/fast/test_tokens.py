@@ -7,7 +7,7 @@ import sentencepiece
 import tokenizers
 
 from instanter import CheckpointError, InstanterError
-from instanter.robots.action_tokens import ActionTokenizer
+from instanter.robots.fast.tokens import ActionTokenizer
 from tests.golden import ROOT, read_case
 
 CASE = ROOT / "pi0fast-openpi-libero"

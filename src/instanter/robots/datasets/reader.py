@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from instanter.errors import InputError
-from instanter.robots.dataset_columns import MODALITY, find_columns
-from instanter.robots.dataset_files import read_picture, read_row, read_table, read_video_frame
+from instanter.robots.datasets.columns import MODALITY, find_columns
+from instanter.robots.datasets.files import read_picture, read_row, read_table, read_video_frame
 from instanter.robots.spec import PolicySpec
 
 INFO = "meta/info.json"

@@ -11,7 +11,7 @@ from instanter.checkpoints.files import read_arrays, read_object, typed_path
 from instanter.errors import CheckpointError, InputError
 from instanter.robots.frames import Cameras
 from instanter.robots.joints import Joints, numbered
-from instanter.robots.lerobot_steps import Absolute, Feature, Normalizer, Relative, Rename, SavedSteps
+from instanter.robots.lerobot.steps import Absolute, Feature, Normalizer, Relative, Rename, SavedSteps
 from instanter.robots.scaling import Mode, Scaling, read_pair
 
 STATE, ACTION = "observation.state", "action"

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from instanter import CheckpointError
-from instanter.robots.action_grammar import ActionGrammar
+from instanter.robots.fast.grammar import ActionGrammar
 from tests.golden import read_case
-from tests.robots.test_action_tokens import CASE, FAST, action_tokens
+from tests.robots.fast.test_tokens import CASE, FAST, action_tokens
 
 
 @pytest.mark.parametrize("budget", [12, 30, 253])

@@ -9,7 +9,7 @@ from pathlib import Path
 from instanter.checkpoints.files import typed_path
 from instanter.checkpoints.remote import cached_file
 from instanter.errors import CheckpointError
-from instanter.robots.action_tokens import SETTINGS, VOCABULARIES, ActionTokenizer, vocabulary_file
+from instanter.robots.fast.tokens import SETTINGS, VOCABULARIES, ActionTokenizer, vocabulary_file
 
 UNIVERSAL = ("physical-intelligence/fast", "lerobot/fast-action-tokenizer")
 """The tokenizer that was fitted to many robots, under openpi's name for it and LeRobot's."""

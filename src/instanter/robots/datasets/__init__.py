@@ -1,0 +1,1 @@
+"""Reading observations from LeRobot's datasets."""

@@ -1,0 +1,1 @@
+"""The FAST action tokenizer, which writes a chunk as tokens."""

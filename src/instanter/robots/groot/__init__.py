@@ -1,0 +1,1 @@
+"""A robot as GR00T describes it, in named groups of joints."""

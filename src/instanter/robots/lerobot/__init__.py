@@ -1,0 +1,1 @@
+"""A robot as a LeRobot checkpoint describes it."""
