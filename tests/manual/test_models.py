@@ -64,7 +64,7 @@ def test_a_row(config, tmp_path):
     found, model = find_model(folder, None, "torch", "cpu"), instanter.load_model(folder, hardware="cpu", **options)
     assert found.config == config and all(works(registry.resolve_pipeline_class, config, "torch", x) for x in ARCHS)
     assert [each for each in ("bf16", "fp8", "nvfp4") if takes(each, folder, options)] == ["bf16", *quoted(precisions)]
-    assert (timed == "H100") == any(row[0].split(",")[0] == name for row in rows("README.md", "Speed"))
+    assert (timed == "H100") == any(row[0].split(",")[0] == name.split(",")[0] for row in rows("README.md", "Speed"))
     assert (jax == "yes") == works(registry.resolve_pipeline_class, config, "jax", "cpu")
     if isinstance(model, Policy):
         assert served == "openpi" + ", GR00T" * works(check_is_groot, model.spec)
