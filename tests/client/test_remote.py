@@ -1,7 +1,9 @@
 """`connect` against the real server, and against a scripted one for the faults that the real one does not have."""
 
+import gc
 import socket
 import threading
+import weakref
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -98,6 +100,20 @@ def test_it_resumes_after_a_restart(local, call):
         for _ in range(2):
             with running(local, port=urlsplit(url).port):
                 np.testing.assert_allclose(remote.predict(**call[0]), call[1], atol=5e-3)
+
+
+def test_a_call_to_a_server_that_is_away_leaves_nothing_for_the_collector(local, call):
+    with running(local, port=0) as url:
+        remote = connect(url)
+    gc.disable()
+    try:
+        with remote, pytest.raises(UnavailableError):
+            remote.predict(**call[0])
+        kept = weakref.ref(remote)
+        del remote
+        assert kept() is None
+    finally:
+        gc.enable()
 
 
 def test_a_wrong_key_is_not_retried(local):

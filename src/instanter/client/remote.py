@@ -136,7 +136,8 @@ class RemotePolicy:
         except BaseException as error:
             self._disconnect()
             if isinstance(error, OSError) and not isinstance(error, InstanterError):
-                reason = f"no answer within {seconds:.3g} s" if isinstance(error, TimeoutError) else error
+                # As text, since a local that held the error would keep the connection's buffer alive in a cycle.
+                reason = f"no answer within {seconds:.3g} s" if isinstance(error, TimeoutError) else str(error)
                 raise UnavailableError(f"{self._name} is unavailable: {reason}") from error
             raise
         finally:
