@@ -49,6 +49,14 @@ def test_an_entry_serves_its_own_height_and_the_nearest_untuned_ones():
     assert all(chosen(other, table) != ENTRY for other in (replace(SITE, rows=64), replace(SITE, fp8=True)))
 
 
+@pytest.mark.parametrize(
+    ("tuned", "rows", "serves"),
+    [(384, 768, True), (384, 769, False), (384, 27_280, False), (2048, 512, False), (4096, 27_280, True)],
+)
+def test_an_entry_does_not_reach_another_models_far_taller_or_shorter_product(tuned, rows, serves):
+    assert (chosen(replace(SITE, rows=rows), {replace(SITE, rows=tuned).key: ENTRY}) == ENTRY) == serves
+
+
 def test_only_a_decoding_model_takes_the_matrix_vector_product_whatever_the_table_says():
     site, target = replace(SITE, rows=1), Target.of("sm90")
     default = choose(site, target, {site.key: ENTRY}, decoding=True)

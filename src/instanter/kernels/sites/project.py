@@ -29,6 +29,8 @@ from instanter.ops.project import Activation, NormKind, groups_in
 VECTOR_ROWS = 2
 """The most rows that count as vectors. They share one tiling, so a speculative step sums as a plain one does."""
 _MANY_ROWS = (*range(256, 1025, 128), 2048, 4096, 8192)
+_FILLING_ROWS = 2048
+"""From this height a product has tiles enough for the whole GPU, and more rows hardly change its best tiling."""
 
 
 @dataclass(frozen=True)
@@ -139,11 +141,16 @@ class ProjectSite:
 
     @property
     def similar_keys(self) -> list[str]:
-        """The names of this site at other heights whose tilings suit it too, nearest first."""
+        """The names of this site at other heights whose tilings suit it too, nearest first.
+
+        They are within a factor of two. Models share widths, and the splits that suit a policy's few hundred rows would
+        cost a video's gigabytes of partial sums.
+        """
         if self.rows <= VECTOR_ROWS and self.storage == DENSE:
             return [replace(self, rows=size_class(self.rows)).key]
         heights = sorted(_MANY_ROWS if self.rows > 128 else (), key=lambda rows: abs(log(rows / self.rows)))
-        return [replace(self, rows=rows).key for rows in heights]
+        own = min(size_class(self.rows), _FILLING_ROWS)
+        return [replace(self, rows=rows).key for rows in heights if own / 2 <= min(rows, _FILLING_ROWS) <= own * 2]
 
     @property
     def without_lengths(self) -> "ProjectSite":
