@@ -156,12 +156,15 @@ def generated(hardware: str, views: int, max_batch: int) -> tuple[Any, list[Call
 
 
 def main() -> None:
+    from instanter.serve.process import shorten_pauses
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--hardware", default="auto", help="cpu runs a reduced model")
     parser.add_argument("--seconds", type=float, default=4, help="for each measurement")
     parser.add_argument("--lone", action="store_true", help="only what the socket adds to three frames; one model")
     arguments = parser.parse_args()
     hardware, seconds = arguments.hardware, arguments.seconds
+    shorten_pauses()  # As `instanter serve` does.
     with robots(1 if arguments.lone else ROBOTS) as fleet:
         policy, calls = generated(hardware, 3, 1)
         overhead("Three 224x224 frames", policy, calls[0], fleet, seconds)

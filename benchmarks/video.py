@@ -148,11 +148,11 @@ def loaded(name, precision, **memory):
 
 
 def clips(name, precision, steps):
-    """The peak leaves out loading, whose random weights are drawn on the GPU, and the CUDA context."""
+    """Loading's peak includes drawing the random weights on the GPU. Neither peak includes the CUDA context."""
     (clip, limit), began = CLIPS[name], time.perf_counter()
     model, case = loaded(name, precision), f"{name} {'x'.join(map(str, clip[:3]))} {precision}, {steps} steps"
-    held = round(torch.cuda.memory_reserved() / 1e9, 2)
-    yield {"case": case, "ready_s": round(time.perf_counter() - began, 1), "held_gb": held}
+    held, peak = (round(size() / 1e9, 2) for size in (torch.cuda.memory_reserved, torch.cuda.max_memory_reserved))
+    yield {"case": case, "ready_s": round(time.perf_counter() - began, 1), "held_gb": held, "loading_gb": peak}
     pixels = np.random.default_rng(0).integers(0, 256, (clip.height, clip.width, 3), np.uint8)
     image = pixels if model.spec.takes_image else None
     negative = "blurred " * (60 if name == "wan" else 350)  # As long as each model's usual one.
