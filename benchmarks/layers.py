@@ -12,13 +12,16 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
 
+from benchmarks.families import FAST_TOKENS
 from benchmarks.generated import GeneratedFast, GeneratedGroot
 from benchmarks.groot_yardstick import FRAME, TOKENS
+from benchmarks.pi import SHAPES
 from benchmarks.rows import Row, show_all
 from instanter.bench.generated import FULL, GeneratedPi, generated_calibration
 from instanter.bench.inputs import random_observation
@@ -30,11 +33,16 @@ from instanter.runtime.graphs import Graphs
 from instanter.runtime.loading import load_policy
 from instanter.runtime.stages import stages
 
+
+def _pi(variant, views, tokens, chunk):
+    return partial(GeneratedPi, variant, FULL, views, tokens, chunk), tokens, (224, 224)
+
+
 MODELS = {
-    "small": (lambda: GeneratedPi("pi05", FULL, 2, 48, 10), 48, (224, 224)),
-    "large": (lambda: GeneratedPi("pi05", FULL, 3, 200, 50), 200, (224, 224)),
-    "groot_n17": (lambda: GeneratedGroot("groot_n17"), TOKENS["groot_n17"], FRAME),
-    "pi0fast": (GeneratedFast, 64, (224, 224)),
+    "small": _pi(*SHAPES["Pi0.5 Small"]),
+    "large": _pi(*SHAPES["Pi0.5 Large"]),
+    "groot_n17": (partial(GeneratedGroot, "groot_n17"), TOKENS["groot_n17"], FRAME),
+    "pi0fast": (GeneratedFast, FAST_TOKENS, (224, 224)),
 }
 """Each with its tokens and its frame."""
 MARKER, NORMS, OTHER, REPLAYS = "spin_kernel", "norms", "other", 5
