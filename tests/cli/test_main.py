@@ -3,6 +3,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
+import typer
 
 from instanter.cli import app
 
@@ -34,6 +35,13 @@ def test_every_command_has_help_and_a_section_in_the_manual(cli, pytestconfig, c
     status, out, _ = cli(command, "--help")
     assert status == 0 and f"instanter {command}" in out
     assert f"## {command}\n" in (pytestconfig.rootpath / "docs" / "commands.md").read_text()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_no_placeholder_spells_its_flag(command):
+    """Typer 0.27 would rename the flag after it, in capitals."""
+    flags = [each for each in typer.main.get_command(app).commands[command].params if each.param_type_name == "option"]
+    assert [flag.name for flag in flags if (flag.metavar or "").lower() == flag.name] == []
 
 
 @pytest.mark.parametrize("command", ["run", "inspect"])

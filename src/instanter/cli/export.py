@@ -24,7 +24,7 @@ def export(
     output: Annotated[str, typer.Option(metavar="PATH", help="The folder to write, or for gguf the file.")],
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier export or a file.")] = False,
     target: Annotated[
-        str | None, _tvm_flag("llvm (the default), cuda, opencl, metal, or a whole target.", "TARGET")
+        str | None, _tvm_flag("llvm (the default), cuda, opencl, metal, or a whole target.", "KIND|JSON")
     ] = None,
     target_host: Annotated[str | None, _tvm_flag("Another processor to build for, such as aarch64.", "TARGET")] = None,
     opt_level: Annotated[int | None, _tvm_flag("From 0 to 4; 3 by default.", "N")] = None,
