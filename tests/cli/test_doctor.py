@@ -1,5 +1,7 @@
 import json
 import shutil
+from importlib.metadata import version
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +29,7 @@ def pretend_gpu(monkeypatch):
         monkeypatch.setattr("instanter.kernels.selftest.selftest", selftest)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Pretend GPU")
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (20e9, 24e9))
 
@@ -38,7 +41,7 @@ def test_machine_with_no_gpu_and_no_compiler_is_healthy(cli, no_gpu):
     assert ok and "--hardware cpu" in checks["CUDA"]["advice"]
     assert checks["C compiler"]["status"] == checks["self-test"]["status"] == "note"
     status, out, _ = cli("doctor")
-    assert status == 0 and f"torch {torch.__version__}" in out and "--hardware cpu" in out
+    assert status == 0 and f"torch {version('torch')}," in out and "--hardware cpu" in out
 
 
 @pytest.mark.parametrize(("cuda", "found"), [(None, "built without CUDA"), ("13.0", "CUDA_VISIBLE_DEVICES is ''")])
@@ -54,6 +57,14 @@ def test_unknown_gpu(cli, pretend_gpu):
     pretend_gpu((7, 5))
     ok, checks = examine(cli)
     assert not ok and "7.5" in checks["GPU"]["found"] and "not run" in checks["self-test"]["found"]
+
+
+def test_a_cudnn_that_torch_refuses_is_reported_with_the_other_checks(cli, pretend_gpu, monkeypatch):
+    pretend_gpu((7, 0))
+    monkeypatch.setattr(torch.backends.cudnn, "version", mock.Mock(side_effect=RuntimeError("too new for this GPU")))
+    ok, checks = examine(cli)
+    assert not ok and checks["CUDA"]["status"] == "problem" and "too new for this GPU" in checks["CUDA"]["found"]
+    assert "7.0" in checks["GPU"]["found"]
 
 
 def test_what_a_gpu_needs_is_a_problem_when_missing(cli, pretend_gpu, monkeypatch, tmp_path):

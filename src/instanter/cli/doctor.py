@@ -74,7 +74,15 @@ def _cuda() -> Check:
     import torch
 
     if torch.cuda.is_available():
-        return Check("CUDA", "ok", f"{torch.version.cuda}, with cuDNN {torch.backends.cudnn.version()}")
+        try:
+            return Check("CUDA", "ok", f"{torch.version.cuda}, with cuDNN {torch.backends.cudnn.version()}")
+        except RuntimeError as error:
+            return Check(
+                "CUDA",
+                "problem",
+                f"{torch.version.cuda}, but torch refuses its cuDNN: {error}",
+                "Take any other cuDNN out of LD_LIBRARY_PATH, and hide an older GPU with CUDA_VISIBLE_DEVICES.",
+            )
     if not shutil.which("nvidia-smi"):
         return Check(
             "CUDA", "note", "no NVIDIA driver found", "Pass --hardware cpu: the same actions, but not in real time."
