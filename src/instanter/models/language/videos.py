@@ -58,7 +58,7 @@ def _from_file(path: os.PathLike[str], where: str) -> Video:
             stream.thread_type = "AUTO"
             for index, frame in enumerate(stream.container.decode(stream)):
                 if index in wanted:
-                    turns = round(getattr(frame, "rotation", 0) / 90)
+                    turns = round(frame.rotation / 90)
                     yield from [np.rot90(frame.to_ndarray(format="rgb24"), turns)] * wanted[index]
                 if index == indices[-1]:
                     return
