@@ -56,7 +56,7 @@ def test_a_photograph_is_turned_upright():
         ("front.png", "a PNG or JPEG file in base64"),
         (text(PNG[:100]), "a PNG or JPEG file in base64"),
         (text(file_of(Image.fromarray(FRAME), "BMP")), "a PNG or JPEG file in base64"),
-        (text(file_of(Image.new("I;16", (4, 4)))), "got mode I(;16)?, with more than 8 bits"),
+        (text(file_of(Image.new("I;16", (4, 4)))), "got mode I;16, with more than 8 bits"),
         (text(file_of(Image.new("1", (5000, 5000)))), "pixels, got 5000x5000"),
         ([[[0, 1, 256]]], "from 0 to 255, got 0 to 256"),
         ([[[0, 1, 2], [3]]], "an array of numbers"),
